@@ -1,0 +1,47 @@
+"""Matrix products through oneDNN on a CPU, where PyTorch's default can be half as fast."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+def _on_onednn(x: Tensor) -> bool:
+    if not (x.is_cpu and torch.backends.mkldnn.is_available()):
+        return False
+    if x.dtype == torch.bfloat16:
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return x.dtype == torch.float32
+
+
+def dot_rows(a: Tensor, b: Tensor) -> Tensor:
+    """Every row of `a` [A, D] with every row of `b` [B, D], as [A, B]."""
+    if _on_onednn(a):
+        return torch.ops.mkldnn._linear_pointwise(a, b.contiguous(), None, "none", [], "")
+    return F.linear(a, b)
+
+
+class PackedLinear(nn.Module):
+    """A linear layer with weights laid out for this CPU, and optionally its GELU in one pass."""
+
+    def __init__(self, linear: nn.Linear, gelu: str | None = None) -> None:
+        super().__init__()
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), 1024)
+        self._bias = None if linear.bias is None else linear.bias.detach()
+        self._after: tuple[str, list[float], str] = ("gelu", [], gelu) if gelu else ("none", [], "")
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, *self._after)
+
+
+def pack_linears(model: nn.Module, activation: str = "") -> None:
+    """Repack `model`'s linear layers. `activation` is transformers' name for what follows fc1."""
+    gelu = {"gelu": "none", "gelu_pytorch_tanh": "tanh"}.get(activation)
+    for parent in list(model.modules()):
+        for name, child in list(parent.named_children()):
+            if not (isinstance(child, nn.Linear) and _on_onednn(child.weight)):
+                continue
+            fuse = gelu if name == "fc1" else None
+            setattr(parent, name, PackedLinear(child, fuse))
+            if fuse:
+                slot = "activation_fn" if hasattr(parent, "activation_fn") else "activation"
+                setattr(parent, slot, nn.Identity())

@@ -1,0 +1,101 @@
+"""What a request can choose. JSON bodies, forms, queries and the command line share this model."""
+
+import math
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import Any, Literal, Self, get_args
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
+
+Method = Literal["merge3d", "visionzip-2d", "visionzip-3d", "randomzip", "merge3d-plus"]
+METHODS: tuple[Method, ...] = get_args(Method)
+Fit = Literal["pad", "crop"]
+
+_VALID = {
+    "retention": "a number in (0, 1]",
+    "method": f"one of {', '.join(METHODS)}",
+    "encoder_retention": "a number in (0, 1]",
+    "fit": "pad or crop",
+    "seed": "a 64-bit integer",
+    "frame_labels": "true or false",
+}
+
+
+class InputError(ValueError):
+    """The caller's frames, text or options are at fault. The message is meant for them."""
+
+
+class Options(BaseModel):
+    """How a scene is encoded and merged."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    retention: float = Field(
+        default=1.0, gt=0, le=1, description="Share of visual tokens kept, in (0, 1]."
+    )
+    method: Method = Field(default="merge3d", description="How tokens are chosen and merged.")
+    encoder_retention: float = Field(
+        default=1.0,
+        gt=0,
+        le=1,
+        description="Share of patches that go through the encoders' deep layers, in (0, 1].",
+    )
+    fit: Fit = Field(
+        default="pad",
+        description="VG-LLM with portrait frames: pad keeps the whole view, crop the centre.",
+    )
+    seed: int = Field(default=0, ge=-(2**63), lt=2**63, description="The seed of randomzip.")
+    frame_labels: bool = Field(
+        default=False, description="Put 'Frame-0: ', 'Frame-1: ', ... before the frames."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_unknown(cls, values: Any) -> Any:
+        if not isinstance(values, Mapping | cls):
+            raise InputError('merge3d must be an object, such as {"retention": 0.1}')
+        for name in dict(values):
+            if name not in cls.model_fields:
+                known = ", ".join(cls.model_fields)
+                raise InputError(f"unknown option {name!r:.60}; the options are {known}")
+        return values
+
+    @field_validator(*_VALID, mode="wrap")
+    @classmethod
+    def _name_range(
+        cls, value: Any, check: ValidatorFunctionWrapHandler, info: ValidationInfo
+    ) -> Any:
+        name = str(info.field_name)
+        error = InputError(f"{name} must be {_VALID[name]}, not {value!r:.60}")
+        if isinstance(value, bool) and name != "frame_labels":  # pydantic would read true as 1
+            raise error
+        try:
+            return check(value)
+        except ValidationError:
+            raise error from None
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Validate, with a one-line `InputError` in place of pydantic's report."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise error.errors()[0]["ctx"]["error"] from None
+
+    def given(self) -> dict[str, Any]:
+        """The options that were set. The server's defaults fill in the rest."""
+        return self.model_dump(include=set(Options.model_fields), exclude_unset=True)
+
+
+def kept_count(total: int, retention: float) -> int:
+    """K = max(1, floor(r N)), on the decimal that was typed: 0.29 of 100 is 29, not 28."""
+    return max(1, math.floor(Fraction(str(retention)) * total))

@@ -1,0 +1,57 @@
+"""Checkpoint tensors, and modules filled from them."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+M = TypeVar("M", bound=nn.Module)
+
+
+class CheckpointError(ValueError):
+    """The checkpoint cannot be served. The message says why."""
+
+
+def read_checkpoint(model: str) -> dict[str, Tensor]:
+    """Every tensor of a folder or a hub model, mapped from disk."""
+    folder = model
+    if not Path(model).is_dir():
+        folder = snapshot_download(model, allow_patterns=["*.safetensors"])
+    files = sorted(Path(folder).glob("*.safetensors"))
+    return {name: tensor for file in files for name, tensor in load_file(file).items()}
+
+
+class Weights:
+    """Hands out tensors on the model's device and dtype, and notes which were used."""
+
+    def __init__(
+        self, tensors: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self.device, self.dtype = device, dtype
+        self.unused = set(tensors)
+        self._tensors = tensors
+
+    def take(self, name: str) -> Tensor:
+        if name not in self._tensors:
+            raise CheckpointError(f"the checkpoint lacks the tensor {name}")
+        self.unused.discard(name)
+        return self._tensors[name].to(self.device, self.dtype)
+
+    def build(self, make: Callable[[], M], source: str | Callable[[str], Tensor]) -> M:
+        """Make a module with no initial values, and fill it. `source` is a prefix or a look-up."""
+        with torch.device("meta"):
+            module = make()
+        state = {}
+        for name, empty in module.state_dict().items():
+            state[name] = self.take(source + name) if isinstance(source, str) else source(name)
+            if state[name].shape != empty.shape:
+                raise CheckpointError(
+                    f"the tensor {source if isinstance(source, str) else ''}{name} has shape "
+                    f"{list(state[name].shape)}, but the config implies {list(empty.shape)}"
+                )
+        module.load_state_dict(state, assign=True)
+        return module.eval().requires_grad_(False)
