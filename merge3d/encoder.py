@@ -13,7 +13,8 @@ from merge3d.backbones import backbone_class
 from merge3d.backbones.base import Backbone
 from merge3d.cache import ByteCache
 from merge3d.files import PathLike, scene_files
-from merge3d.media import Limits, Reader
+from merge3d.limits import Limits
+from merge3d.media import Reader
 from merge3d.methods import decide
 from merge3d.options import InputError, Options
 from merge3d.plan import Plan
@@ -66,7 +67,7 @@ class Encoder:
         files = scene_files(paths)
         if not files:
             raise InputError("a scene needs at least one frame")
-        limits = Limits(max_frames=Limits.video_frames * len(files))
+        limits = Limits(max_frames=Limits().video_frames * len(files))
         with ExitStack() as stack:
             sources = [stack.enter_context(path.open("rb")) for path in files]
             read = Reader(self.backbone.layout, limits, cache_bytes=0).read(sources)

@@ -1,4 +1,4 @@
-"""The one way in for media: files are measured, checked against the limits, and only then decoded."""
+"""The one way in for media: files are measured and checked against the limits, then decoded."""
 
 import io
 import os
@@ -16,6 +16,7 @@ from PIL import Image, UnidentifiedImageError
 from merge3d.backbones.base import Layout
 from merge3d.cache import ByteCache
 from merge3d.images import FORMATS, open_image, to_rgb
+from merge3d.limits import Limits
 from merge3d.options import InputError
 from merge3d.scene import Frame
 from merge3d.stats import Stats
@@ -25,14 +26,6 @@ Source = IO[bytes] | Image.Image | Sequence[Frame]
 """An image or video file, an image in memory, or frames that were read before."""
 
 THREADS = min(os.cpu_count() or 1, 8)
-
-
-@dataclass(frozen=True)
-class Limits:
-    max_frames: int = 64
-    video_frames: int = 32
-    max_frame_pixels: int = 80_000_000
-    max_request_pixels: int = 3_300_000_000
 
 
 @dataclass(frozen=True)
@@ -115,7 +108,7 @@ class Reader:
             return Video(file, count, self.limits.max_frame_pixels)
         except av.FFmpegError:
             raise InputError(
-                f"it is not a whole image ({', '.join(FORMATS)}) or video (MP4, MOV, WebM, MKV, AVI)"
+                f"it is no whole image ({', '.join(FORMATS)}) or video (MP4, MOV, WebM, MKV, AVI)"
             ) from None
 
     def _decode(self, item: list[Frame] | _Pending, cancelled: threading.Event) -> list[Frame]:

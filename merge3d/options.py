@@ -84,7 +84,7 @@ class Options(BaseModel):
             raise error from None
 
     @classmethod
-    def parse(cls, values: Mapping[str, Any]) -> Self:
+    def parse(cls, values: Any) -> Self:
         """Validate, with a one-line `InputError` in place of pydantic's report."""
         try:
             return cls.model_validate(values)
@@ -93,7 +93,11 @@ class Options(BaseModel):
 
     def given(self) -> dict[str, Any]:
         """The options that were set. The server's defaults fill in the rest."""
-        return self.model_dump(include=set(Options.model_fields), exclude_unset=True)
+        return self.model_dump(exclude_unset=True)
+
+    def only(self, sent: Mapping[str, Any]) -> dict[str, Any]:
+        """The options that a form or query held. FastAPI marks the others as set too."""
+        return {name: getattr(self, name) for name in Options.model_fields if sent.get(name)}
 
 
 def kept_count(total: int, retention: float) -> int:

@@ -31,12 +31,16 @@ class Scene:
     pixels: Tensor  # [F, 3, H, W], uint8
     digests: tuple[str, ...]  # per frame: equal exactly when the rows of `pixels` are
 
+    @property
+    def height(self) -> int:
+        return self.pixels.shape[2]
+
     @classmethod
     def of(cls, frames: Sequence[Frame], fit: Fit = "pad") -> Self:
         """Frames of one width. Lower ones are centred on white, as VGGT pads its own inputs."""
         if fit == "crop":
             frames = [frame.cropped or frame for frame in frames]
-        height = max(frame.pixels.shape[1] for frame in frames)
+        height = common_height(frames)
         shape = (len(frames), 3, height, frames[0].pixels.shape[2])
         pixels = torch.empty(shape, dtype=torch.uint8)
         # NumPy copies on this thread; PyTorch would wake a thread pool beside the engine's.
@@ -46,3 +50,7 @@ class Scene:
             canvas[:, :top] = canvas[:, bottom:] = 255
             canvas[:, top:bottom] = frame.pixels.numpy()
         return cls(pixels, tuple(f"{frame.digest}:{height}" for frame in frames))
+
+
+def common_height(frames: Sequence[Frame]) -> int:
+    return max(frame.pixels.shape[1] for frame in frames)

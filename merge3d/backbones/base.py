@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from merge3d.options import Options
+from merge3d.prompt import Prompt
 from merge3d.scene import Frame
 from merge3d.signals import Encoding
 from merge3d.weights import Weights
@@ -50,6 +51,10 @@ class Layout(ABC):
         before, after = map(tokenizer.convert_tokens_to_ids, self.around)
         frame = [*before, self.frame_id, *after]
         return [new for old in ids for new in (frame if old == self.frame_id else (old,))]
+
+    def expand(self, ids: Sequence[int], height: int) -> Prompt:
+        """A wrapped prompt with each marker replaced by its frame's tokens."""
+        return Prompt.expand(torch.tensor(ids), self.frame_id, self.frame_positions(height))
 
 
 class Backbone(ABC):

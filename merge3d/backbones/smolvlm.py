@@ -17,14 +17,12 @@ from transformers.models.smolvlm.modeling_smolvlm import SmolVLMConnector, SmolV
 from merge3d.attention import IMPLEMENTATION
 from merge3d.backbones.base import Backbone, Layout, pool_patches
 from merge3d.linear import pack_linears
+from merge3d.models import SMOLVLM_GEOMETRY
 from merge3d.options import InputError, Options
 from merge3d.patches import run_layers
 from merge3d.scene import Frame
 from merge3d.signals import Encoding
 from merge3d.weights import Weights
-
-DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
-GEOMETRY_MODEL = "facebook/dinov2-small"
 
 
 class SmolVLMLayout(Layout):
@@ -59,7 +57,7 @@ class SmolVLM(Backbone):
         self.tower = weights.build(lambda: SmolVLMVisionTransformer(vision), "model.vision_model.")
         self.connector = weights.build(lambda: SmolVLMConnector(config), "model.connector.")
         self.dino = Dinov2Model.from_pretrained(
-            GEOMETRY_MODEL, dtype=self.dtype, attn_implementation=IMPLEMENTATION
+            SMOLVLM_GEOMETRY, dtype=self.dtype, attn_implementation=IMPLEMENTATION
         ).to(self.device)
         pack_linears(self.tower, vision.hidden_act)
         pack_linears(self.connector)

@@ -29,8 +29,6 @@ from merge3d.scene import Frame
 from merge3d.signals import Encoding
 from merge3d.weights import CheckpointError, Weights
 
-ARCHITECTURE = "Qwen2_5_VLForConditionalGenerationWithVGGT"
-DEFAULT_MODEL = "zd11024/vgllm-qa-vggt-4b"
 SIDE = 518
 _SUPPORTED = {
     "geometry_encoder_type": "vggt",
@@ -139,7 +137,9 @@ class VGLLM(Backbone):
         return run_tower(self.tower, pixels, retention)
 
     def embed_3d(self, pixels: Tensor, retention: float) -> Tensor:
-        x = self.dino.embeddings(self.normalise(pixels, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD))
+        x = self.dino.embeddings(
+            self.normalise(pixels, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
+        )
         x = run_layers(self.dino.encoder.layer, x, retention, SPECIAL).features
         return self.dino.layernorm(x[:, SPECIAL:])
 

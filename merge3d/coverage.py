@@ -1,0 +1,2 @@
+def cover(signals, count):
+    raise NotImplementedError

@@ -1,0 +1,12 @@
+"""How much media one request may hold."""
+
+from pydantic import BaseModel, Field
+
+
+class Limits(BaseModel):
+    max_frames: int = Field(default=64, gt=0, description="Frames in one request.")
+    video_frames: int = Field(default=32, gt=0, description="Frames taken from a video.")
+    max_frame_pixels: int = Field(default=80_000_000, gt=0, description="Pixels in one frame.")
+    max_request_pixels: int = Field(
+        default=3_300_000_000, gt=0, description="Pixels in all frames of one request."
+    )
