@@ -1,0 +1,38 @@
+"""Errors in OpenAI's format."""
+
+from http import HTTPStatus
+from typing import Any
+
+from pydantic import BaseModel
+from starlette.responses import JSONResponse
+
+
+class ErrorDetail(BaseModel):
+    message: str
+    type: str
+    param: str | None = None
+    code: int
+
+
+class Error(BaseModel):
+    error: ErrorDetail
+
+
+def error_response(status: int, message: str) -> JSONResponse:
+    kind = HTTPStatus(status).phrase.replace(" ", "") + "Error"
+    message = message.encode(errors="replace").decode()
+    body = Error(error=ErrorDetail(message=message, type=kind, code=status))
+    return JSONResponse(body.model_dump(), status)
+
+
+ERRORS: dict[int | str, dict[str, Any]] = {
+    status: {"model": Error, "description": description}
+    for status, description in {
+        400: "Bad options, frames or text. The message names the cause.",
+        401: "Missing or wrong API key.",
+        404: "Unknown model or scene.",
+        413: "The body is over the limit.",
+        503: "Too much waiting work. See Retry-After.",
+        "4XX": "Any other fault in the request.",
+    }.items()
+}

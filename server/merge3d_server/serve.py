@@ -1,0 +1,126 @@
+"""`merge3d serve`: vLLM's server, started in this process with safe defaults."""
+
+import ipaddress
+import os
+import sys
+from argparse import Namespace
+from typing import Any
+
+from pydantic import ValidationError
+
+from merge3d import models
+from merge3d.options import Options
+from merge3d_server import MODE, SMOLVLM
+from merge3d_server.settings import Settings
+
+DRAIN_SECONDS = 120
+_SETTINGS = [name for name in Settings.model_fields if name != "defaults"]
+_DEFAULT_OPTIONS = ("retention", "method", "encoder_retention")
+
+
+def main(argv: list[str]) -> None:
+    # vLLM reads these as it is imported.
+    plugins = [name for name in os.environ.get("VLLM_PLUGINS", "").split(",") if name]
+    os.environ["VLLM_PLUGINS"] = ",".join(dict.fromkeys([*plugins, MODE]))
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+    from vllm.entrypoints.launchers.cli_args import validate_parsed_serve_args
+    from vllm.entrypoints.serve.utils.api_utils import cli_env_setup
+    from vllm.logger import configure_logging_from_args
+
+    cli_env_setup()
+    args = parse(argv)
+    configure_logging_from_args(args)
+    validate_parsed_serve_args(args)
+    ServeSubcommand.cmd(args)
+
+
+def parse(argv: list[str]) -> Namespace:
+    """vLLM's arguments, completed. Exits with the reason if they cannot be served."""
+    args = _parser().parse_args(argv)
+    try:
+        _check_exposure(args)
+        _complete(args)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        sys.exit(f"merge3d serve: {_flag(str(fault['loc'][0]))}: {fault['msg']}")
+    except (ValueError, OSError) as error:
+        sys.exit(f"merge3d serve: {error}")
+    return args
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _parser() -> Any:
+    from vllm.entrypoints.launchers.cli_args import make_arg_parser
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser = FlexibleArgumentParser(prog="merge3d serve", usage="merge3d serve [MODEL] [options]")
+    group = parser.add_argument_group("Merge3D")
+    fields = Options.model_fields | Settings.model_fields
+    for name in (*_DEFAULT_OPTIONS, *_SETTINGS):
+        field = fields[name]
+        group.add_argument(_flag(name), default=field.default, help=field.description)
+    group.add_argument(
+        "--allow-no-api-key", action="store_true", help="Listen beyond loopback with no key."
+    )
+    make_arg_parser(parser).set_defaults(
+        model=None,
+        host="127.0.0.1",
+        allowed_origins=[],
+        enable_offline_docs=True,
+        shutdown_timeout=DRAIN_SECONDS,
+        worker_extension_cls="merge3d_server.vllm_worker.SceneWorker",
+    )
+    return parser
+
+
+def _check_exposure(args: Namespace) -> None:
+    from merge3d_server.vllm_app import api_keys
+
+    if args.grpc or os.environ.get("VLLM_USE_RUST_FRONTEND", "0") != "0":
+        raise ValueError("only vLLM's Python HTTP front end runs the plugin's checks")
+    if (args.api_server_count or 1) > 1:
+        raise ValueError("--api-server-count must be 1: stored scenes live in one process")
+    if not (args.uds or _is_loopback(args.host) or api_keys(args) or args.allow_no_api_key):
+        raise ValueError(
+            f"--host {args.host} is reachable from other machines: "
+            "set --api-key (or VLLM_API_KEY), or pass --allow-no-api-key"
+        )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _complete(args: Namespace) -> None:
+    from transformers import AutoConfig
+    from vllm.platforms import current_platform
+
+    from merge3d.backbones import backbone_class
+    from merge3d_server import machine
+
+    defaults = Options.parse({name: getattr(args, name) for name in _DEFAULT_OPTIONS})
+    settings = Settings(defaults=defaults, **{name: getattr(args, name) for name in _SETTINGS})
+    on_cpu = current_platform.is_cpu()
+    args.model = args.model_tag or args.model or (models.SMOLVLM if on_cpu else models.VGLLM)
+    print(f"merge3d: serving {args.model} on the {'CPU' if on_cpu else 'GPU'}", flush=True)
+
+    config = AutoConfig.from_pretrained(args.model, revision=args.revision, trust_remote_code=False)
+    layout = backbone_class(config).layout_class(config)
+    args.hf_overrides = args.hf_overrides | {"merge3d": settings.model_dump_json()}
+    if config.model_type == "smolvlm":
+        args.hf_overrides["architectures"] = [SMOLVLM]
+    args.api_server_count = None if args.headless else 1
+    args.max_model_len = args.max_model_len or machine.context_length(config, layout, settings)
+    if on_cpu:
+        machine.tune_for_cpu(args, config)
+    elif args.dtype == "auto":
+        args.dtype = "bfloat16"
