@@ -1,0 +1,59 @@
+"""A streamed answer."""
+
+from collections.abc import AsyncIterator, Iterator, Mapping
+from typing import Any
+
+from openai.types import CompletionUsage
+from openai.types.chat import ChatCompletionChunk
+
+
+class _Answer:
+    def __init__(self, headers: Mapping[str, str], stream: Any) -> None:
+        self.visual_tokens = int(headers["X-Visual-Tokens-Before"])
+        self.kept_tokens = int(headers["X-Visual-Tokens-After"])
+        self.text = ""  # what has arrived so far
+        self.finish_reason: str | None = None
+        self.usage: CompletionUsage | None = None  # arrives last
+        self._stream = stream
+
+    def _take(self, chunk: ChatCompletionChunk) -> str:
+        self.usage = chunk.usage or self.usage
+        if not chunk.choices:
+            return ""
+        self.finish_reason = chunk.choices[0].finish_reason
+        piece = chunk.choices[0].delta.content or ""
+        self.text += piece
+        return piece
+
+    def _check_finished(self) -> None:
+        if self.finish_reason in (None, "abort"):
+            raise ConnectionError("the server stopped before the answer was complete")
+
+
+class Answer(_Answer):
+    """Iterate for the pieces of text. Leaving the loop early cancels the request."""
+
+    def __iter__(self) -> Iterator[str]:
+        with self._stream:
+            yield from filter(None, map(self._take, self._stream))
+        self._check_finished()
+
+    def read(self) -> str:
+        """Wait for the whole text."""
+        for _ in self:
+            pass
+        return self.text
+
+
+class AsyncAnswer(_Answer):
+    async def __aiter__(self) -> AsyncIterator[str]:
+        async with self._stream:
+            async for chunk in self._stream:
+                if piece := self._take(chunk):
+                    yield piece
+        self._check_finished()
+
+    async def read(self) -> str:
+        async for _ in self:
+            pass
+        return self.text
