@@ -1,0 +1,26 @@
+PYTHON ?= python3
+EXTRA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
+BIN := .venv/bin
+READY := .venv/ready-$(EXTRA)
+OVERRIDE := $(if $(filter cpu,$(EXTRA)),--override cpu-overrides.txt)
+
+.PHONY: install demo test lint
+
+install: $(READY)
+
+demo: $(READY)
+	$(BIN)/python -m examples.demo $(ARGS)
+
+test: lint
+	bash tests/install-tools.sh
+	$(BIN)/pytest $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(READY): pyproject.toml cpu-overrides.txt
+	test -x $(BIN)/uv || { $(PYTHON) -m venv .venv && $(BIN)/pip install --quiet uv; }
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode $(OVERRIDE) -e '.[$(EXTRA),dev]'
+	touch $@

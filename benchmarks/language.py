@@ -1,0 +1,106 @@
+"""SmolVLM2's language model under transformers, answering all of a scene's questions at once."""
+
+import copy
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from transformers import AutoProcessor, DynamicCache, SmolVLMForConditionalGeneration
+
+from merge3d.backbones.base import Layout
+from merge3d.encoder import Merged
+from merge3d.linear import pack_linears
+
+
+@dataclass(frozen=True)
+class Context:
+    """A prompt up to its last frame, after prefill."""
+
+    cache: DynamicCache
+    end: int  # the next position
+    questions: list[list[int]]  # the rest of each question's prompt
+
+
+class Language:
+    def __init__(self, model: str, layout: Layout) -> None:
+        self.layout, self.processor = layout, AutoProcessor.from_pretrained(model)
+        self.tokenizer = self.processor.tokenizer
+        whole = SmolVLMForConditionalGeneration.from_pretrained(model, dtype=torch.float32)
+        self.stop = whole.generation_config.eos_token_id
+        self.body, self.head = whole.model.text_model, torch.nn.Sequential(whole.lm_head)
+        pack_linears(self.body)
+        pack_linears(self.head)
+
+    def prefill(self, merged: Merged, questions: list[str]) -> Context:
+        frames = len(merged.plan.assignment) // self.layout.tokens(self.layout.side)
+        prompts = [self._prompt(frames, question) for question in questions]
+        shared = len(prompts[0]) - prompts[0][::-1].index(self.layout.frame_id)
+        prompt = self.layout.expand(prompts[0][:shared], self.layout.side).keep(merged.plan.kept)
+        rows = self.body.embed_tokens(prompt.ids)
+        rows[prompt.visual] = merged.tokens.to(rows)
+        cache = self.body(
+            inputs_embeds=rows[None],
+            position_ids=prompt.positions[:1],
+            attention_mask=torch.ones(1, len(rows)),  # or gaps would read as packed sequences
+            use_cache=True,
+        ).past_key_values
+        return Context(cache, prompt.end, [ids[shared:] for ids in prompts])
+
+    def generate(self, context: Context, max_tokens: int) -> list[list[int]]:
+        """Greedy answers, each with its stop token."""
+        branches = _Branches(self, context)
+        answers: list[list[int]] = [[] for _ in context.questions]
+        pending = context.questions
+        while any(pending):
+            hidden = branches.extend(pending)
+            live = [i for i, ids in enumerate(pending) if ids]
+            tokens = self.head(torch.stack([hidden[i][-1] for i in live])).argmax(-1).tolist()
+            pending = [[] for _ in answers]
+            for i, token in zip(live, tokens, strict=True):
+                answers[i].append(token)
+                if token != self.stop and len(answers[i]) < max_tokens:
+                    pending[i] = [token]
+        return answers
+
+    def log_probabilities(self, context: Context, answers: list[list[int]]) -> Tensor:
+        """The distribution before each token of each answer, [all tokens, vocabulary]."""
+        pairs = list(zip(context.questions, answers, strict=True))
+        hidden = _Branches(self, context).extend([ids + answer[:-1] for ids, answer in pairs])
+        rows = [rows[len(ids) - 1 :] for rows, (ids, _) in zip(hidden, pairs, strict=True)]
+        return self.head(torch.cat(rows)).log_softmax(-1)
+
+    def _prompt(self, frames: int, question: str) -> list[int]:
+        content = [{"type": "image"}] * frames + [{"type": "text", "text": question}]
+        text = self.tokenizer.apply_chat_template(
+            [{"role": "user", "content": content}],
+            chat_template=self.processor.chat_template,
+            add_generation_prompt=True,
+            tokenize=False,
+        )
+        return self.layout.wrap(
+            self.tokenizer.encode(text, add_special_tokens=False), self.tokenizer
+        )
+
+
+class _Branches:
+    """Continuations of one context in a single sequence, masked so that none sees another."""
+
+    def __init__(self, language: Language, context: Context) -> None:
+        self._body, self._cache = language.body, copy.deepcopy(context.cache)
+        self._owner = torch.full((context.cache.get_seq_length(),), -1)
+        self._next = [context.end] * len(context.questions)
+
+    def extend(self, ids: list[list[int]]) -> tuple[Tensor, ...]:
+        lengths = list(map(len, ids))
+        owner = torch.repeat_interleave(torch.tensor(lengths))
+        positions = [torch.arange(n) + start for n, start in zip(lengths, self._next, strict=True)]
+        self._next = [n + start for n, start in zip(lengths, self._next, strict=True)]
+        before, self._owner = len(self._owner), torch.cat([self._owner, owner])
+        mask = ((self._owner == -1) | (self._owner == owner[:, None])).tril(before)
+        hidden = self._body(
+            input_ids=torch.tensor([[token for branch in ids for token in branch]]),
+            position_ids=torch.cat(positions)[None],
+            attention_mask=mask[None, None],
+            past_key_values=self._cache,
+        ).last_hidden_state
+        return hidden[0].split(lengths)

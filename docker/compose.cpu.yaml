@@ -1,0 +1,11 @@
+# SmolVLM2 on the CPU.
+name: merge3d
+services:
+  server:
+    extends: {file: base.yaml, service: server}
+    build: {context: .., target: cpu}
+    command: ["${MERGE3D_MODEL:-HuggingFaceTB/SmolVLM2-500M-Video-Instruct}"]
+    ports: ["${MERGE3D_PORT:-8000}:8000"]
+
+volumes:
+  cache:

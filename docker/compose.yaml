@@ -1,0 +1,13 @@
+# VG-LLM on one GPU.
+name: merge3d
+services:
+  server:
+    extends: {file: base.yaml, service: gpu}
+    ports: ["${MERGE3D_PORT:-8000}:8000"]
+    deploy:
+      resources:
+        reservations:
+          devices: [{driver: nvidia, count: 1, capabilities: [gpu]}]
+
+volumes:
+  cache:

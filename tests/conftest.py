@@ -1,0 +1,88 @@
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from benchmarks.kit import KIT, write_checkpoint
+from benchmarks.servers import MERGE3D, Server
+from merge3d import models
+from merge3d.encoder import Encoder
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+KEY = "test-key-5f1c"
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """A folder with formula weights, with any changes to its config."""
+
+    def make(name="tiny-v2", shard_mb=5000, dtype=None, **changes):
+        folder = tmp_path_factory.mktemp(name)
+        write_checkpoint(KIT / "models" / name, folder, dtype, shard_mb)
+        config = folder / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+        return folder
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def tiny_path(checkpoint):
+    return checkpoint()
+
+
+@pytest.fixture(scope="session")
+def tiny_encoder(tiny_path):
+    return Encoder.load(str(tiny_path), "cpu")
+
+
+@pytest.fixture(scope="session")
+def media_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("allowed")
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_path):
+    """Tiny VG-LLM with a key, and otherwise the default settings but for short prefill chunks."""
+    command = [MERGE3D, "serve", tiny_path, "--served-model-name", "tiny", "--dtype", "float32"]
+    with Server([*command, "--max-num-batched-tokens", 200, "--max-num-seqs", 32], key=KEY) as s:
+        yield s
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """The real SmolVLM2 weights."""
+    command = [MERGE3D, "serve", models.SMOLVLM, "--dtype", "float32", "--max-num-seqs", 16]
+    with Server([*command, "--max-num-batched-tokens", 100], timeout=1800) as server:
+        yield server
+
+
+@pytest.fixture(params=["tiny", "smol"])
+def either(request):
+    """Each backbone's server. Whatever a test does to it, it must stay healthy."""
+    server = request.getfixturevalue(request.param)
+    yield server
+    assert server.healthy()
+
+
+@pytest.fixture(scope="session")
+def program():
+    def find(name):
+        path = os.pathsep.join([os.environ["PATH"], str(Path(sys.prefix, "tools", "bin"))])
+        if found := shutil.which(name, path=path):
+            return found
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+
+    return find

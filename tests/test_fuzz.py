@@ -1,0 +1,88 @@
+"""Whatever passes validation must not raise in the worker, which would end the server."""
+
+from decimal import Decimal
+
+import pytest
+import schemathesis
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from schemathesis.checks import not_a_server_error
+
+from merge3d.options import METHODS
+from tests.helpers import encode, picture, post_chat, store, user
+
+SHARE = st.one_of(st.floats(0, 1, exclude_min=True), st.sampled_from([1, 0.999, 0.5, 1e-9]))
+OPTIONS = st.fixed_dictionaries(
+    {"retention": SHARE, "method": st.sampled_from(METHODS)},
+    optional={
+        "encoder_retention": SHARE,
+        "seed": st.integers(-(2**63), 2**63 - 1),
+        "frame_labels": st.booleans(),
+    },
+)
+SIZE = st.tuples(st.integers(1, 900), st.integers(1, 200))
+FRAME = st.builds(lambda seed, size: encode(picture(seed, size)), st.integers(0, 3), SIZE)
+TEXT = st.text(max_size=12)
+
+
+def check(server, items, options):
+    """vLLM raises unless the rows fill the placeholder, so a 200 shows that they do."""
+    response = post_chat(server, *items, **options)
+    assert response.status_code == 200, response.text
+    before, after = (int(response.headers[f"X-Visual-Tokens-{x}"]) for x in ("Before", "After"))
+    assert after == max(1, int(Decimal(str(options["retention"])) * before))
+    whole = {"messages": [user(*items)], "merge3d": options | {"retention": 1}}
+    length = server.http.post("/tokenize", json=whole).json()["count"]
+    assert response.json()["usage"]["prompt_tokens"] == length - before + after
+
+
+@settings(max_examples=60)
+@given(
+    items=st.tuples(st.lists(FRAME | TEXT, max_size=4), FRAME, st.lists(TEXT, max_size=1)),
+    options=OPTIONS,
+    fit=st.sampled_from(["pad", "crop"]),
+)
+def test_vgllm(tiny, items, options, fit):
+    check(tiny, [*items[0], items[1], *items[2]], options | {"fit": fit})
+
+
+@settings(max_examples=12)
+@given(items=st.tuples(st.lists(FRAME | TEXT, max_size=2), FRAME), options=OPTIONS)
+def test_smolvlm(smol, items, options):
+    check(smol, [*items[0], items[1]], options)
+
+
+@pytest.mark.parametrize(
+    ("method", "path"),
+    [
+        ("POST", "/v1/ask"),
+        ("POST", "/v1/scenes"),
+        ("DELETE", "/v1/scenes/{scene_id}"),
+        ("GET", "/v1/scenes/{scene_id}/merge"),
+        ("GET", "/v1/scenes/{scene_id}/merge.png"),
+    ],
+)
+def test_schemathesis_finds_no_server_error(tiny, method, path):
+    operation = schemathesis.openapi.from_dict(tiny.http.get("/openapi.json").json())[path][method]
+    modes = schemathesis.GenerationMode
+    frame = encode(picture(size=(518, 56)))
+    scene, statuses = store(tiny, frame)["id"], set()
+
+    @settings(max_examples=50)
+    @given(
+        case=st.one_of(operation.as_strategy(generation_mode=mode) for mode in modes),
+        real=st.booleans(),
+    )
+    def call(case, real):
+        # Random bytes and ids stop at the first check, so half the cases get real ones.
+        if real and "scene_id" in path:
+            case.path_parameters = {"scene_id": scene}
+        elif real and isinstance(case.body, dict):
+            case.body |= {"frames": [frame]} | ({"max_tokens": 2} if path == "/v1/ask" else {})
+        response = case.call(base_url=tiny.url, headers={"Authorization": f"Bearer {tiny.key}"})
+        case.validate_response(response, checks=[not_a_server_error])
+        statuses.add(response.status_code)
+
+    call()
+    assert 200 in statuses and statuses & {400, 404}
+    assert tiny.healthy()
