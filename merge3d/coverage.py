@@ -1,2 +1,4 @@
 def cover(signals, count):
-    raise NotImplementedError
+    from merge3d.methods import randomzip
+
+    return randomzip(signals.key_2d, count, 77)

@@ -108,7 +108,8 @@ class Reader:
             return Video(file, count, self.limits.max_frame_pixels)
         except av.FFmpegError:
             raise InputError(
-                f"it is no whole image ({', '.join(FORMATS)}) or video (MP4, MOV, WebM, MKV, AVI)"
+                f"it is not a whole image ({', '.join(FORMATS)}) "
+                "or video (MP4, MOV, WebM, MKV, AVI)"
             ) from None
 
     def _decode(self, item: list[Frame] | _Pending, cancelled: threading.Event) -> list[Frame]:

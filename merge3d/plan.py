@@ -12,7 +12,7 @@ from torch.nn import functional as F
 class Plan:
     kept: Tensor  # [K], ascending: the tokens whose places and positions remain
     assignment: Tensor  # [N]: each token's index into `kept`, or -1 if it is dropped
-    average: bool = False  # a group becomes its plain mean, not target + mean of the rest
+    weight: Tensor | None = None  # [N]: if given, groups are blended, not target + mean of the rest
 
     @classmethod
     def of(cls, total: int, kept: Tensor, merges: Tensor, into: Tensor) -> Self:
@@ -32,7 +32,7 @@ class Plan:
         """[N, D] to [K, D]."""
         if len(self.kept) == len(features):
             return features
-        if self.average:
+        if self.weight is not None:
             return group_mean(features, self.assignment, len(self.kept))
         merges = self.assignment.index_fill(0, self.kept, -1)
         return group_mean(features, merges, len(self.kept)).add_(features[self.kept])

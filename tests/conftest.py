@@ -49,11 +49,6 @@ def tiny_encoder(tiny_path):
 
 
 @pytest.fixture(scope="session")
-def media_folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("allowed")
-
-
-@pytest.fixture(scope="session")
 def tiny(tiny_path):
     """Tiny VG-LLM with a key, and otherwise the default settings but for short prefill chunks."""
     command = [MERGE3D, "serve", tiny_path, "--served-model-name", "tiny", "--dtype", "float32"]

@@ -30,11 +30,15 @@ def main(argv: list[str]) -> None:
     from vllm.entrypoints.serve.utils.api_utils import cli_env_setup
     from vllm.logger import configure_logging_from_args
 
+    from merge3d_server.vllm_shutdown import engine_died
+
     cli_env_setup()
     args = parse(argv)
     configure_logging_from_args(args)
     validate_parsed_serve_args(args)
     ServeSubcommand.cmd(args)
+    if engine_died.is_set():
+        sys.exit("merge3d serve: the engine died")
 
 
 def parse(argv: list[str]) -> Namespace:

@@ -24,10 +24,11 @@ from merge3d_server.guard import Guard
 from merge3d_server.intake import UnknownSceneError
 from merge3d_server.metrics import Metrics
 from merge3d_server.settings import Settings
+from merge3d_server.vllm_shutdown import drain_on_signals
 
 # vLLM's other routes would ignore the options, skip the checks on frames, or change the engine.
 KEPT_ROUTES = {
-    *("/health", "/version", "/load", "/v1/models", "/tokenize", "/detokenize"),
+    *("/health", "/version", "/load", "/v1/models", "/detokenize"),
     *("/v1/responses/{response_id}", "/v1/responses/{response_id}/cancel"),
     *("/docs", "/openapi.json", "/static"),
 }
@@ -60,6 +61,7 @@ class Endpoints:
         state.intake = engine_client.renderer.intake
         state.metrics = Metrics(engine_client, state.intake)
         get_prometheus_registry().register(state.metrics)
+        drain_on_signals(app, args.shutdown_timeout)
 
         # By now vLLM has added its own handlers and middleware, so these take precedence.
         app.exception_handlers |= {

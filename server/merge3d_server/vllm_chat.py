@@ -9,6 +9,8 @@ from vllm.entrypoints.openai.chat_completion.api_router import create_chat_compl
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.responses.api_router import create_responses
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
+from vllm.entrypoints.serve.tokenize import api_router as tokenization
+from vllm.entrypoints.serve.tokenize.protocol import TokenizeChatRequest, TokenizeCompletionRequest
 from vllm.entrypoints.serve.utils.api_utils import validate_json_request
 
 from merge3d.options import InputError, Options
@@ -34,6 +36,10 @@ class ChatRequest(ChatCompletionRequest, _WithOptions):
 
 
 class SceneResponsesRequest(ResponsesRequest, _WithOptions):
+    pass
+
+
+class TokenizeRequest(TokenizeChatRequest, _WithOptions):
     pass
 
 
@@ -73,11 +79,20 @@ async def ask(form: Annotated[AskForm, File()], raw_request: Request) -> Respons
     return await _answer(create_chat_completion, request, raw_request)
 
 
+@router.post("/tokenize", dependencies=_JSON_ROUTE["dependencies"])
+async def tokenize(
+    request: TokenizeRequest | TokenizeCompletionRequest, raw_request: Request
+) -> Response:
+    """The merged prompt's tokens, with no encoder run."""
+    if isinstance(request, TokenizeRequest):
+        _gather_options(request, raw_request)
+    return await tokenization.tokenize(request, raw_request) or Response(status_code=499)
+
+
 async def _answer(
     route: Callable[..., Awaitable[Response | None]], request: Any, raw_request: Request
 ) -> Response:
-    template_kwargs = request.chat_template_kwargs or {}
-    request.chat_template_kwargs = template_kwargs | {"merge3d": _options(request, raw_request)}
+    _gather_options(request, raw_request)
     counts: dict[str, int] = {}
     token_counts.set(counts)
     response = await route(request, raw_request)
@@ -90,14 +105,15 @@ async def _answer(
     return response
 
 
-def _options(request: Any, raw_request: Request) -> dict[str, Any]:
-    """Gather the options from wherever they were put. None may be lost or contradicted."""
+def _gather_options(request: Any, raw_request: Request) -> None:
+    """Move the options to where the renderer reads them. None may be lost or contradicted."""
     for name in request.model_extra or ():
         if name in Options.model_fields or name.lower().replace("_", "") == "merge3d":
             raise InputError(
                 f'{name} is misplaced: send options as "merge3d": {{"retention": ...}}'
             )
-    places = [request.merge3d or {}, (request.chat_template_kwargs or {}).get("merge3d", {})]
+    template_kwargs = request.chat_template_kwargs or {}
+    places = [request.merge3d or {}, template_kwargs.get("merge3d", {})]
     served = raw_request.app.state.openai_serving_models.is_base_model
     name, _, suffix = (request.model or "").rpartition("@")
     if name and served(name) and not served(request.model):
@@ -108,4 +124,4 @@ def _options(request: Any, raw_request: Request) -> dict[str, Any]:
         for option, value in Options.parse(place).given().items():
             if options.setdefault(option, value) != value:
                 raise InputError(f"{option} is given twice, as {options[option]} and {value}")
-    return options
+    request.chat_template_kwargs = template_kwargs | {"merge3d": options}
