@@ -8,9 +8,18 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from tests.vgllm.make_checkpoint import read_manifest, state_dict, write_checkpoint
+from tests.vgllm.make_checkpoint import read_manifest, state_dict, tensor, write_checkpoint
 
-__all__ = ["CASES", "KIT", "error", "expected", "read_manifest", "state_dict", "write_checkpoint"]
+__all__ = [
+    "CASES",
+    "KIT",
+    "error",
+    "expected",
+    "read_manifest",
+    "state_dict",
+    "tensor",
+    "write_checkpoint",
+]
 
 KIT = Path(__file__).parents[1] / "tests" / "vgllm"
 CASES: dict[str, Any] = json.loads((KIT / "cases.json").read_text())

@@ -16,11 +16,12 @@ from merge3d.files import PathLike, scene_files
 from merge3d.limits import Limits
 from merge3d.media import Reader
 from merge3d.methods import decide
-from merge3d.options import InputError, Options
+from merge3d.options import Options
 from merge3d.plan import Plan
 from merge3d.scene import Scene
 from merge3d.signals import Encoding, Signals
 from merge3d.stats import Stats
+from merge3d.terms import InputError
 from merge3d.weights import Weights, read_checkpoint
 
 GPU_BATCH = 16  # frames per pass. A CPU takes one at a time, which stays in its cache.
@@ -61,7 +62,7 @@ class Encoder:
 
     def read(self, paths: PathLike | Iterable[PathLike], options: Options | None = None) -> Scene:
         options = options or Options()
-        self.backbone.layout.check(options)
+        self.backbone.layout.check(options.fit)
         if options.frame_labels:
             raise InputError("frame_labels adds text to a prompt, and the library builds none")
         files = scene_files(paths)

@@ -17,9 +17,9 @@ from merge3d.backbones.base import Layout
 from merge3d.cache import ByteCache
 from merge3d.images import FORMATS, open_image, to_rgb
 from merge3d.limits import Limits
-from merge3d.options import InputError
 from merge3d.scene import Frame
 from merge3d.stats import Stats
+from merge3d.terms import InputError
 from merge3d.video import Video
 
 Source = IO[bytes] | Image.Image | Sequence[Frame]

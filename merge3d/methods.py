@@ -1,21 +1,25 @@
 """The paper's four ways to choose K tokens and group the rest. Ties go to the lower index."""
 
 from itertools import chain
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from merge3d.coverage import cover
-from merge3d.options import Options, kept_count
 from merge3d.plan import Plan
 from merge3d.signals import Signals
 from merge3d.similarity import block_rows, cosines
+from merge3d.terms import kept_count
+
+if TYPE_CHECKING:
+    from merge3d.options import Options
 
 EPSILON = 1e-6
 HELD_BYTES = 2**26  # spatial similarities kept between the two passes; the rest are recomputed
 
 
-def decide(signals: Signals, options: Options) -> Plan:
+def decide(signals: Signals, options: "Options") -> Plan:
     total = len(signals.fused)
     count = kept_count(total, options.retention)
     if count == total:

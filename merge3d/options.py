@@ -1,9 +1,7 @@
 """What a request can choose. JSON bodies, forms, queries and the command line share this model."""
 
-import math
 from collections.abc import Mapping
-from fractions import Fraction
-from typing import Any, Literal, Self, get_args
+from typing import Any, Self
 
 from pydantic import (
     BaseModel,
@@ -16,9 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-Method = Literal["merge3d", "visionzip-2d", "visionzip-3d", "randomzip", "merge3d-plus"]
-METHODS: tuple[Method, ...] = get_args(Method)
-Fit = Literal["pad", "crop"]
+from merge3d.terms import METHODS, Fit, InputError, Method
 
 _VALID = {
     "retention": "a number in (0, 1]",
@@ -28,10 +24,6 @@ _VALID = {
     "seed": "a 64-bit integer",
     "frame_labels": "true or false",
 }
-
-
-class InputError(ValueError):
-    """The caller's frames, text or options are at fault. The message is meant for them."""
 
 
 class Options(BaseModel):
@@ -98,8 +90,3 @@ class Options(BaseModel):
     def only(self, sent: Mapping[str, Any]) -> dict[str, Any]:
         """The options that a form or query held. FastAPI marks the others as set too."""
         return {name: getattr(self, name) for name in Options.model_fields if sent.get(name)}
-
-
-def kept_count(total: int, retention: float) -> int:
-    """K = max(1, floor(r N)), on the decimal that was typed: 0.29 of 100 is 29, not 28."""
-    return max(1, math.floor(Fraction(str(retention)) * total))

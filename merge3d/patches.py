@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from merge3d.attention import Attention
-from merge3d.options import kept_count
 from merge3d.signals import Encoding
+from merge3d.terms import kept_count
 
 SHALLOW_LAYERS = 2
 """The layers that see every patch. Groups are formed on their output."""

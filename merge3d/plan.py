@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from merge3d.similarity import block_rows
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -33,16 +35,44 @@ class Plan:
         if len(self.kept) == len(features):
             return features
         if self.weight is not None:
-            return group_mean(features, self.assignment, len(self.kept))
+            return self._blend(features, self.weight)
         merges = self.assignment.index_fill(0, self.kept, -1)
-        return group_mean(features, merges, len(self.kept)).add_(features[self.kept])
+        return _bags(features, merges, len(self.kept), "mean").add_(features[self.kept])
+
+    def _blend(self, features: Tensor, weight: Tensor) -> Tensor:
+        """Weighted means, put back as far from the scene's mean as their members were."""
+        centre, distance = deviations(features)
+        columns = torch.stack([weight, weight * distance, torch.ones_like(weight)], dim=1)
+        total, reach, size = group_sum(columns, self.assignment, len(self.kept)).T[..., None]
+        share = (weight / total[self.assignment, 0]).to(features.dtype)
+        means = group_sum(features, self.assignment, len(self.kept), share)
+        direction = F.normalize(means - centre, dim=1)
+        return direction.mul_(reach / total * size**GAIN).add_(centre).to(features.dtype)
 
 
-def group_mean(rows: Tensor, group: Tensor, groups: int) -> Tensor:
-    """The mean of each group's rows, and zero for an empty one. Group -1 is left out.
+GAIN = 0.1
+
+
+def deviations(features: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean row, and each row's distance from it, in float32."""
+    blocks = features.split(block_rows(features, features.shape[1]))
+    centre = torch.stack([block.float().sum(0) for block in blocks]).sum(0) / len(features)
+    return centre, torch.cat([(block - centre).norm(dim=1) for block in blocks]).float()
+
+
+def group_sum(rows: Tensor, group: Tensor, groups: int, weight: Tensor | None = None) -> Tensor:
+    """The sum of each group's rows, each times its `weight`."""
+    return _bags(rows, group, groups, "sum", weight)
+
+
+def _bags(
+    rows: Tensor, group: Tensor, groups: int, mode: str, weight: Tensor | None = None
+) -> Tensor:
+    """Reduce each group's rows. An empty group gives zero, and group -1 is left out.
 
     Unlike `index_add`, this sums in a fixed order on a GPU too, so every rank gets the same result.
     """
     group, order = group.sort(stable=True)
     starts = torch.searchsorted(group, torch.arange(-1, groups, device=group.device))
-    return F.embedding_bag(order, rows, starts, mode="mean")[1:]
+    weight = None if weight is None else weight[order]
+    return F.embedding_bag(order, rows, starts, mode=mode, per_sample_weights=weight)[1:]

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from hashlib import sha256
 from typing import Self
 
 import torch
-from blake3 import blake3
 from torch import Tensor
 
-from merge3d.options import Fit
+from merge3d.terms import Fit
 
 
 @dataclass
@@ -19,7 +19,7 @@ class Frame:
 
     def __post_init__(self) -> None:
         self.pixels = self.pixels.contiguous()
-        self.digest = blake3(self.pixels.numpy().data.cast("B")).hexdigest()
+        self.digest = sha256(self.pixels.numpy().data.cast("B")).hexdigest()
 
     @property
     def nbytes(self) -> int:

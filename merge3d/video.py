@@ -10,7 +10,7 @@ from av.container import InputContainer
 from PIL import Image
 
 from merge3d.files import evenly_spaced
-from merge3d.options import InputError
+from merge3d.terms import InputError
 
 # Playlist formats would have FFmpeg open other files and URLs.
 _CONTAINERS = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "none"}

@@ -1,17 +1,14 @@
 """Requests and files that the server tests share."""
 
-import base64
-import io
 import secrets
-from fractions import Fraction
 
-import av
 import numpy as np
 import openai
 import pytest
 from PIL import Image
 
 from benchmarks.kit import KIT
+from benchmarks.samples import part
 
 A, B, C = (KIT / "frames" / f"a{i}.png" for i in range(3))
 QUESTION = "What is in this room?"
@@ -21,41 +18,10 @@ def sdk(server):
     return openai.OpenAI(base_url=f"{server.url}/v1", api_key=server.key or "-", max_retries=0)
 
 
-def encode(image, format="PNG", **options):
-    file = io.BytesIO()
-    image.save(file, format, **options)
-    return file.getvalue()
-
-
 def picture(seed=0, size=(320, 240)):
     """Smooth, so that lossy formats keep it, and with no symmetry."""
     coarse = np.random.default_rng(seed).integers(0, 256, (3, 4, 3), dtype=np.uint8)
     return Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC)
-
-
-def video(images, format="mp4", codec="libx264", times=None, rotation=0, **options):
-    """A clip at 25 frames a second, or with the given times in 25ths of a second."""
-    file = io.BytesIO()
-    with av.open(file, "w", format=format) as container:
-        stream = container.add_stream(codec, rate=25, options={"g": "12", **options})
-        stream.width, stream.height = images[0].size
-        stream.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
-        if rotation:
-            stream.set_display_rotation(rotation)
-        for time, image in zip(times or range(len(images)), images, strict=True):
-            frame = av.VideoFrame.from_image(image)
-            frame.pts, frame.time_base = time, Fraction(1, 25)
-            container.mux(stream.encode(frame))
-        container.mux(stream.encode())
-    return file.getvalue()
-
-
-def part(source, kind="image_url", mime="image/png"):
-    """A content part for a path, a file's bytes or a URL."""
-    if not isinstance(source, str):
-        content = source if isinstance(source, bytes) else source.read_bytes()
-        source = f"data:{mime};base64,{base64.b64encode(content).decode()}"
-    return {"type": kind, kind: {"url": source}}
 
 
 def user(*items):

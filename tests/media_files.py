@@ -10,7 +10,8 @@ import av
 import numpy as np
 from PIL import Image
 
-from tests.helpers import encode, picture, video
+from benchmarks.samples import encode, video
+from tests.helpers import picture
 
 T = Image.Transpose
 # What a camera did to an upright view before it wrote each EXIF orientation.

@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 from benchmarks.servers import MERGE3D, free_port
-from merge3d.options import InputError
+from merge3d.terms import InputError
 from merge3d_client import AsyncClient, Client
 from merge3d_client.questions import Question, read_questions
 from tests import media_files

@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from schemathesis.checks import not_a_server_error
 
-from merge3d.options import METHODS
-from tests.helpers import encode, picture, post_chat, store, user
+from benchmarks.samples import encode
+from merge3d.terms import METHODS
+from tests.helpers import picture, post_chat, store, user
 
 SHARE = st.one_of(st.floats(0, 1, exclude_min=True), st.sampled_from([1, 0.999, 0.5, 1e-9]))
 OPTIONS = st.fixed_dictionaries(

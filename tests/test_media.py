@@ -10,15 +10,16 @@ import torch
 from PIL import Image
 from transformers import AutoConfig
 
+from benchmarks.samples import encode
 from merge3d import models
 from merge3d.backbones import backbone_class
 from merge3d.files import evenly_spaced, scene_files
 from merge3d.limits import Limits
 from merge3d.media import Reader
-from merge3d.options import InputError
 from merge3d.scene import Scene
+from merge3d.terms import InputError
 from tests import media_files
-from tests.helpers import encode, picture
+from tests.helpers import picture
 
 
 @pytest.fixture(scope="module", params=["vgllm", "smolvlm"])

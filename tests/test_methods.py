@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 from merge3d import methods, similarity
 from merge3d.attention import Attention, received
-from merge3d.options import METHODS, Options, kept_count
+from merge3d.options import Options
 from merge3d.signals import Signals
+from merge3d.terms import METHODS, kept_count
 from tests import naive
 
 

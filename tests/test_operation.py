@@ -7,9 +7,10 @@ import psutil
 import pytest
 from safetensors.torch import load_file, save_file
 
+from benchmarks.samples import part
 from benchmarks.servers import MERGE3D, Server
 from merge3d_client import Client
-from tests.helpers import A, B, C, assert_error, part, post_chat, post_files, store, user
+from tests.helpers import A, B, C, assert_error, post_chat, post_files, store, user
 
 ENDLESS = {"messages": [user(A, "Go on.")], "stream": True, "max_tokens": 20000, "ignore_eos": True}
 

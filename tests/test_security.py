@@ -8,9 +8,10 @@ import httpx
 import psutil
 import pytest
 
-from merge3d.options import InputError
+from benchmarks.samples import part
+from merge3d.terms import InputError
 from merge3d_server.urls import Urls
-from tests.helpers import QUESTION, A, assert_error, part, post_chat
+from tests.helpers import QUESTION, A, assert_error, post_chat
 
 
 @pytest.fixture

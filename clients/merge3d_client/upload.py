@@ -10,7 +10,7 @@ from typing import IO, Any
 from PIL import Image
 
 from merge3d.files import scene_files
-from merge3d.options import InputError
+from merge3d.terms import InputError
 
 Progress = Callable[[int, int], None]
 """Called with the bytes sent so far and their total."""

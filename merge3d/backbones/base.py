@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from merge3d.options import Options
 from merge3d.prompt import Prompt
 from merge3d.scene import Frame
 from merge3d.signals import Encoding
+from merge3d.terms import Fit
 from merge3d.weights import Weights
 
 
@@ -35,8 +35,8 @@ class Layout(ABC):
     def frame_positions(self, height: int) -> Tensor:
         """[3, T]: the positions of a frame's tokens, relative to the first."""
 
-    def check(self, options: Options) -> None:  # noqa: B027
-        """Raise `InputError` for an option that would have no effect on this model."""
+    def check(self, fit: Fit) -> None:  # noqa: B027
+        """Raise `InputError` if `fit` would have no effect on this model."""
 
     def grid(self, height: int) -> tuple[int, int]:
         """Rows and columns of tokens."""

@@ -18,10 +18,10 @@ from merge3d.attention import IMPLEMENTATION
 from merge3d.backbones.base import Backbone, Layout, pool_patches
 from merge3d.linear import pack_linears
 from merge3d.models import SMOLVLM_GEOMETRY
-from merge3d.options import InputError, Options
 from merge3d.patches import run_layers
 from merge3d.scene import Frame
 from merge3d.signals import Encoding
+from merge3d.terms import Fit, InputError
 from merge3d.weights import Weights
 
 
@@ -42,8 +42,8 @@ class SmolVLMLayout(Layout):
     def frame_positions(self, height: int) -> Tensor:
         return torch.arange(self.tokens(height)).expand(3, -1)
 
-    def check(self, options: Options) -> None:
-        if options.fit != "pad":
+    def check(self, fit: Fit) -> None:
+        if fit != "pad":
             raise InputError("fit=crop is for VG-LLM only: SmolVLM2 always sees the whole view")
 
 

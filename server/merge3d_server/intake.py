@@ -13,8 +13,8 @@ from starlette.datastructures import UploadFile
 from merge3d.backbones.base import Layout
 from merge3d.cache import ByteCache
 from merge3d.media import Reader, Source
-from merge3d.options import InputError
 from merge3d.scene import Frame
+from merge3d.terms import InputError
 from merge3d_server.settings import MB, Settings
 from merge3d_server.urls import Urls
 

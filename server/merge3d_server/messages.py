@@ -7,7 +7,7 @@ from typing import Any
 
 from starlette.datastructures import UploadFile
 
-from merge3d.options import InputError
+from merge3d.terms import InputError
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _TEXT_FIELD = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}

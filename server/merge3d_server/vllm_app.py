@@ -17,7 +17,7 @@ from vllm import envs
 from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
 from vllm.v1.metrics.prometheus import get_prometheus_registry
 
-from merge3d.options import InputError
+from merge3d.terms import InputError
 from merge3d_server import MODE, vllm_chat, vllm_scenes
 from merge3d_server.errors import error_response
 from merge3d_server.guard import Guard

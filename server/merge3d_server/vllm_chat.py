@@ -13,7 +13,8 @@ from vllm.entrypoints.serve.tokenize import api_router as tokenization
 from vllm.entrypoints.serve.tokenize.protocol import TokenizeChatRequest, TokenizeCompletionRequest
 from vllm.entrypoints.serve.utils.api_utils import validate_json_request
 
-from merge3d.options import InputError, Options
+from merge3d.options import Options
+from merge3d.terms import InputError
 from merge3d_server.errors import ERRORS
 from merge3d_server.vllm_renderer import token_counts
 

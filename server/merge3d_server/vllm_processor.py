@@ -23,8 +23,9 @@ from vllm.multimodal.processing import BaseMultiModalProcessor, BaseProcessingIn
 
 from merge3d.backbones import backbone_class
 from merge3d.backbones.base import Layout
-from merge3d.options import InputError, Options, kept_count
+from merge3d.options import Options
 from merge3d.scene import Frame, Scene
+from merge3d.terms import InputError, kept_count
 from merge3d_server.job import Job
 from merge3d_server.settings import Settings
 

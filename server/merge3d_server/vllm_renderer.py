@@ -7,8 +7,9 @@ from vllm.renderers.hf import HfRenderer, safe_apply_chat_template
 from vllm.renderers.inputs.preprocess import parse_dec_only_prompt
 from vllm.utils.async_utils import make_async
 
-from merge3d.options import InputError, Options, kept_count
+from merge3d.options import Options
 from merge3d.scene import Frame, common_height
+from merge3d.terms import InputError, kept_count
 from merge3d_server.intake import Intake
 from merge3d_server.messages import Conversation
 from merge3d_server.settings import Settings
@@ -31,7 +32,7 @@ class SceneRenderer(HfRenderer):
 
     def options(self, given: Any) -> Options:
         options = self.settings.options(given)
-        self.layout.check(options)
+        self.layout.check(options.fit)
         return options
 
     def render_messages(self, messages: list[Any], params: Any) -> Any:

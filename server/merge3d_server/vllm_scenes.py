@@ -10,9 +10,10 @@ from pydantic import BaseModel, ConfigDict, Field
 from vllm.entrypoints.serve.utils.api_utils import with_cancellation
 
 from merge3d import picture
-from merge3d.options import Options, kept_count
+from merge3d.options import Options
 from merge3d.plan import Plan
 from merge3d.scene import Scene, common_height
+from merge3d.terms import kept_count
 from merge3d_server.errors import ERRORS
 from merge3d_server.job import Job
 

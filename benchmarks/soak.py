@@ -1,0 +1,142 @@
+"""Good, bad and abandoned requests at once, against tiny VG-LLM on loopback.
+
+Exits non-zero on a 5xx other than 503, an answer unlike its lone run, or growing memory.
+"""
+
+import random
+import sys
+import tempfile
+import time
+from argparse import ArgumentParser
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import httpx
+from tqdm import tqdm
+
+from benchmarks.kit import KIT, write_checkpoint
+from benchmarks.measure import MB
+from benchmarks.samples import part, unseen_files
+from benchmarks.servers import MERGE3D, Server
+from merge3d.terms import METHODS
+
+Body = dict[str, Any]
+ROUTE = "/v1/chat/completions"
+SIZES = (300, 40), (320, 60), (400, 100)  # low frames keep the encoders' share small
+GROWTH_LIMIT = 0.03  # from the third quarter's mean memory to the fourth's
+# Small caches fill within the first half, and keep evicting.
+FLAGS = "--encoder-cache-mb 32 --frame-cache-mb 16 --max-requests 14 --kv-cache-memory-bytes 64M"
+
+
+def good(rng: random.Random) -> Body:
+    frames = [unseen_files("PNG", 1, rng.choice(SIZES))[0] for _ in range(rng.randint(1, 3))]
+    content = [*map(part, frames)]
+    content.insert(rng.randint(1, len(content)), {"type": "text", "text": "Where is the sofa?"})
+    options = {
+        "retention": rng.choice([1, 0.5, 0.3, 0.1]),
+        "method": rng.choice(METHODS),
+        "encoder_retention": rng.choice([1, 1, 0.5]),
+    }
+    messages = [{"role": "user", "content": content}]
+    fixed = {"max_tokens": 6, "temperature": 0, "return_token_ids": True}
+    return {"messages": messages, "merge3d": options, **fixed}
+
+
+def spoiled(body: Body, rng: random.Random) -> Body:
+    def adding(*parts: Any) -> Body:
+        return {
+            "messages": [{"role": "user", "content": [*body["messages"][0]["content"], *parts]}]
+        }
+
+    frame = unseen_files("PNG", 1, SIZES[0])[0]
+    faults = [
+        {"merge3d": {"retention": 30}},
+        {"merge3d": {"retension": 0.1}},
+        {"max_tokens": 10**7},
+        adding(part(frame[: len(frame) // 2])),
+        adding(part(b"%PDF-1.7")),
+        adding(*[part(frame)] * 64),
+        adding({"type": "text", "text": "<|image_pad|>"}),
+    ]
+    return body | rng.choice(faults)
+
+
+class Soak:
+    def __init__(self, server: Server, scenes: int) -> None:
+        self._server, rng = server, random.Random(0)
+        self._bodies = [good(rng) for _ in range(scenes)]
+        self._lone = [self._tokens(self._post(body)) for body in tqdm(self._bodies, "lone runs")]
+
+    def request(self, seed: int) -> str:
+        """One request, and what became of it. Faults start with FAULT."""
+        rng = random.Random(seed)
+        index, kind = rng.randrange(len(self._bodies)), rng.random()
+        body = self._bodies[index] | {"cache_salt": str(rng.randrange(3))}
+        if kind < 0.15:
+            return self._abandon(good(rng), rng)
+        response = self._post(spoiled(body, rng) if kind < 0.35 else body)
+        if response.status_code == 503 and "Retry-After" in response.headers:
+            time.sleep(float(response.headers["Retry-After"]))
+            return "503 with Retry-After"
+        if response.status_code != (400 if kind < 0.35 else 200):
+            return f"FAULT: status {response.status_code}: {response.text[:200]}"
+        if kind < 0.35:
+            return "bad request refused"
+        same = self._tokens(response) == self._lone[index]
+        return "answer equal to its lone run" if same else "FAULT: answer unlike its lone run"
+
+    def _abandon(self, body: Body, rng: random.Random) -> str:
+        """Hang up while the frames are read, in the queue, or in mid-stream."""
+        body |= {"stream": True, "max_tokens": 2000, "ignore_eos": True}
+        timeout = httpx.Timeout(60, read=rng.choice([0.01, 0.2, 60]))
+        stream = self._server.http.stream("POST", ROUTE, json=body, timeout=timeout)
+        with suppress(httpx.ReadTimeout), stream as response:
+            if response.status_code not in (200, 503):
+                return f"FAULT: status {response.status_code}"
+            next(response.iter_lines())
+        return "abandoned"
+
+    def _post(self, body: Body) -> httpx.Response:
+        return self._server.http.post(ROUTE, json=body)
+
+    def _tokens(self, response: httpx.Response) -> list[int]:
+        return response.raise_for_status().json()["choices"][0]["token_ids"]
+
+
+def tiny_server(folder: str, flags: str) -> Server:
+    write_checkpoint(KIT / "models" / "tiny-v2", Path(folder), None, 5000)
+    return Server([MERGE3D, "serve", folder, "--dtype", "float32", *flags.split()])
+
+
+def main() -> None:
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=2000)
+    parser.add_argument("--clients", type=int, default=16)
+    args = parser.parse_args()
+    outcomes, memory = Counter[str](), []
+    with tempfile.TemporaryDirectory() as folder, tiny_server(folder, FLAGS) as server:
+        soak, processes = Soak(server, max(1, args.requests // 10)), server.processes()
+        with ThreadPoolExecutor(args.clients) as clients:
+            for outcome in tqdm(
+                clients.map(soak.request, range(args.requests)), "soak", args.requests
+            ):
+                outcomes[outcome] += 1
+                memory.append(sum(process.memory_info().rss for process in processes) / MB)
+        if not server.healthy():
+            outcomes["FAULT: unhealthy at the end"] += 1
+
+    quarters = [mean(memory[i * len(memory) // 4 : (i + 1) * len(memory) // 4]) for i in range(4)]
+    if quarters[3] > quarters[2] * (1 + GROWTH_LIMIT):
+        outcomes["FAULT: memory grows"] += 1
+    for outcome, count in outcomes.most_common():
+        print(f"{count:6} {outcome}")
+    print("mean resident MB by quarter:", *map(round, quarters))
+    sys.exit(any(outcome.startswith("FAULT") for outcome in outcomes))
+
+
+if __name__ == "__main__":
+    main()

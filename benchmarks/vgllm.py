@@ -1,0 +1,124 @@
+"""VG-LLM with formula weights: bfloat16 parity, then the encoders' and the merge's cost.
+
+Needs no vLLM and no download. Full size by default on a GPU, tiny on a CPU.
+"""
+
+import sys
+from argparse import ArgumentParser
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+from transformers import AutoConfig
+
+from benchmarks import plain
+from benchmarks.kit import CASES, KIT, error, read_manifest, tensor
+from benchmarks.measure import compare
+from merge3d.backbones.vgllm import VGLLM
+from merge3d.coverage import cover
+from merge3d.methods import merge3d
+from merge3d.report import table
+from merge3d.scene import Scene
+from merge3d.signals import Signals
+from merge3d.terms import kept_count
+from merge3d.weights import Weights
+
+Row = dict[str, Any]
+# Root mean square error over the expected root mean square. Rounding alone gives about 0.02; the
+# kit's mildest structural mistake gives several times this limit in its largest error.
+BFLOAT16_LIMIT = 0.05
+MODELS = {"tiny": "tiny-v2", "full": "vgllm-4b"}
+
+
+def load(size: str, device: torch.device, dtype: torch.dtype) -> tuple[Any, dict[str, Tensor]]:
+    """A config, and the tensors of its encoders."""
+    folder = KIT / "models" / MODELS[size]
+    tensors = {
+        name: torch.from_numpy(tensor(name, shape)).to(device, dtype)
+        for name, shape in read_manifest(folder / "manifest.json").items()
+        if not name.startswith(("model.", "lm_head."))
+    }
+    return AutoConfig.from_pretrained(folder), tensors
+
+
+def geometry(backbone: VGLLM, pixels: Tensor, retention: float, scored: bool) -> Tensor:
+    return backbone.encode_3d(backbone.embed_3d(pixels, retention), retention, scored).features
+
+
+def fused(backbone: VGLLM, pixels: Tensor, retention: float = 1) -> Tensor:
+    semantic = backbone.encode_2d(pixels, retention).features
+    return backbone.fuse(semantic, geometry(backbone, pixels, retention, scored=True))
+
+
+def parity(device: torch.device) -> Iterator[Row]:
+    config, tensors = load("tiny", device, torch.bfloat16)
+    for case in "abcde":
+        config.reference_frame = CASES[case]["reference_frame"]
+        backbone = VGLLM(config, Weights(tensors, device, torch.bfloat16))
+        images = [Image.open(KIT / frame).convert("RGB") for frame in CASES[case]["frames"]]
+        scene = Scene.of([backbone.layout.prepare(image) for image in images], "crop")
+        ours = fused(backbone, scene.pixels.to(device))
+        yield {"case": case, "bfloat16 error of fused": error(case, "fused", ours, rms=True)}
+
+
+def encoders(size: str, frames: int, device: torch.device, repeats: int) -> Iterator[Row]:
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    config, tensors = load(size, device, dtype)
+    backbone = VGLLM(config, Weights(tensors, device, dtype))
+    pixels = torch.randint(256, (frames, 3, 336, 518), dtype=torch.uint8, device=device)
+    calls: dict[str, Callable[[], object]] = {
+        "VGGT and its projector": partial(geometry, backbone, pixels, 1, False),
+        "both encoders, with scores": partial(fused, backbone, pixels),
+        "the same at encoder_retention 0.375": partial(fused, backbone, pixels, 0.375),
+        "plain eager specification": partial(plain.PlainEncoders(config, tensors), pixels),
+    }
+    for name, cost in compare(calls, device, repeats).items():
+        label = f"{frames} frames of 336x518, {size} size"
+        yield {label: name, "seconds": cost.seconds, "extra MB": round(cost.extra_mb)}
+
+
+def merges(total: int, width: int, device: torch.device, repeats: int, peer: bool) -> Iterator[Row]:
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    features, features_3d = torch.randn(2, total, width, device=device, dtype=dtype)
+    score_2d, score_3d = torch.rand(2, total, device=device)
+    key_2d, key_3d = torch.randn(total, 80, device=device), torch.randn(total, 64, device=device)
+    signals = Signals(features, score_2d, key_2d, features_3d, score_3d, key_3d)
+
+    count = kept_count(total, 0.1)
+    calls: dict[str, Callable[[], object]] = {
+        "merge3d": lambda: merge3d(signals, count).apply(features),
+        "merge3d-plus": lambda: cover(signals, count).apply(features),
+    }
+    if peer:
+        calls["literal pseudo-code"] = partial(plain.merge, signals, count)
+    for name, (seconds, extra) in compare(calls, device, repeats).items():
+        yield {"merge at 0.1": name, "N": total, "seconds": seconds, "extra MB": round(extra)}
+
+
+@torch.inference_mode()
+def main(argv: list[str] | None = None) -> None:
+    gpu = torch.cuda.is_available()
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("--size", choices=MODELS, default="full" if gpu else "tiny")
+    parser.add_argument("--frames", type=int, default=20 if gpu else 2)
+    parser.add_argument("--repeats", type=int, default=3)
+    args = parser.parse_args(argv)
+    device = torch.device("cuda" if gpu else "cpu")
+    print(torch.cuda.get_device_name() if gpu else f"CPU, {torch.get_num_threads()} threads")
+
+    errors = list(parity(device))
+    print(table(errors), end="\n\n", flush=True)
+    if not all(row["bfloat16 error of fused"] < BFLOAT16_LIMIT for row in errors):
+        sys.exit(f"bfloat16 parity failed: the limit is {BFLOAT16_LIMIT}")
+    total, width = (8064, 2048) if args.size == "full" else (504, 256)
+    rows = list(merges(total, width, device, args.repeats, peer=True))
+    rows += merges(4 * total, width, device, args.repeats, peer=False)
+    print(table(rows), end="\n\n", flush=True)
+    print(table(list(encoders(args.size, args.frames, device, args.repeats))))
+
+
+if __name__ == "__main__":
+    main()
