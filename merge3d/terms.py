@@ -1,4 +1,4 @@
-"""The terms that every part shares. They need no other package, so the encoders need no pydantic."""
+"""Terms that every part shares, apart from `options` so that the encoders need no pydantic."""
 
 import math
 from fractions import Fraction

@@ -1,6 +1,7 @@
 """What the plugin does to vLLM's FastAPI app."""
 
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 from vllm import envs
 from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
 from vllm.v1.metrics.prometheus import get_prometheus_registry
@@ -46,6 +48,8 @@ class Endpoints:
     def attach_router(self, app: FastAPI) -> None:
         self._app = app
         app.title = "Merge3D server"
+        # vLLM adds its own handlers after this call, and builds the stack before `init_state`.
+        app.build_middleware_stack = partial(_guarded_stack, app)  # type: ignore[method-assign]
         app.router.routes[:] = [r for r in app.routes if getattr(r, "path", "") in KEPT_ROUTES]
         app.include_router(vllm_chat.router)
         app.include_router(vllm_scenes.router)
@@ -55,27 +59,30 @@ class Endpoints:
             app.add_route(path, lambda _, f=file: FileResponse(f, headers=PAGE_HEADERS))
 
     async def init_state(self, engine_client: Any, state: Any, args: Namespace) -> None:
-        app, settings = self._app, Settings.of(engine_client.model_config)
         torch.set_num_threads(1)  # frames are resized side by side, one thread each
-        Image.MAX_IMAGE_PIXELS = settings.max_frame_pixels
+        Image.MAX_IMAGE_PIXELS = Settings.of(engine_client.model_config).max_frame_pixels
         state.intake = engine_client.renderer.intake
         state.metrics = Metrics(engine_client, state.intake)
         get_prometheus_registry().register(state.metrics)
-        drain_on_signals(app, args.shutdown_timeout)
+        drain_on_signals(self._app, args.shutdown_timeout)
 
-        # By now vLLM has added its own handlers and middleware, so these take precedence.
-        app.exception_handlers |= {
-            InputError: lambda _, error: error_response(400, str(error)),
-            UnknownSceneError: lambda _, error: error_response(404, str(error)),
-            HTTPException: lambda _, error: error_response(error.status_code, error.detail),
-            RequestValidationError: _invalid,
-        }
-        app.user_middleware[:] = [
-            entry for entry in app.user_middleware if entry.cls is not AuthenticationMiddleware
-        ]
-        # Inside CORS, which answers a browser's preflight without a key.
-        cors = [entry.cls for entry in app.user_middleware].index(CORSMiddleware)
-        app.user_middleware.insert(cors + 1, Middleware(Guard, api_keys(args), settings))
+
+def _guarded_stack(app: FastAPI) -> ASGIApp:
+    """The app's middleware and error handlers, with ours in place of vLLM's."""
+    args = app.state.args
+    settings = Settings.model_validate_json(args.hf_overrides.get("merge3d", "{}"))
+    app.exception_handlers |= {
+        InputError: lambda _, error: error_response(400, str(error)),
+        UnknownSceneError: lambda _, error: error_response(404, str(error)),
+        HTTPException: lambda _, error: error_response(error.status_code, error.detail),
+        RequestValidationError: _invalid,
+    }
+    replaced = AuthenticationMiddleware, Guard
+    app.user_middleware[:] = [entry for entry in app.user_middleware if entry.cls not in replaced]
+    # Inside CORS, which answers a browser's preflight without a key.
+    cors = [entry.cls is CORSMiddleware for entry in app.user_middleware].index(True)
+    app.user_middleware.insert(cors + 1, Middleware(Guard, api_keys(args), settings))
+    return FastAPI.build_middleware_stack(app)
 
 
 def api_keys(args: Namespace) -> list[str]:
