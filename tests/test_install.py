@@ -2,15 +2,19 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
+from benchmarks.samples import video
 from benchmarks.servers import Server
-from tests.helpers import A
+from examples.room import render
+from tests.helpers import A, B, user
 
 ROOT = Path(__file__).parents[1]
 UV = Path(sys.executable).with_name("uv")
@@ -73,3 +77,44 @@ def test_the_dockerfiles_install_and_start_commands(install, tiny_path, tmp_path
     with Server([*entrypoint, tiny_path, "--host", "127.0.0.1"], env, key="secret") as server:
         run("python3", ROOT / "docker/health.py", server.port, env=env)
         assert "252 -> 126" in ask(command, server)
+
+
+@pytest.mark.slow
+def test_the_official_wheel_and_its_benchmark_client(install, tiny, tiny_path, tmp_path):
+    tools = install(f"merge3d[cuda] @ {ROOT.as_uri()}").parent
+    messages, env = json.dumps([user(A, B, "?")]).encode(), os.environ | {"VLLM_PLUGINS": "merge3d"}
+    script = ROOT / "tests/official_wheel.py"
+    found = run(tools / "python", script, tiny_path, input=messages, env=env).stdout
+    found = json.loads(found.splitlines()[-1])
+    assert (found["version"], found["rows"]) == ("0.32.0", 50 + 2)  # 2 markers between the frames
+    assert "/v1/ask" in found["routes"] and "/invocations" not in found["routes"]
+
+    env = os.environ | {"PATH": f"{tools}:{os.environ['PATH']}", **connection(tiny)}
+    flags = ["--tokenizer", tiny_path, "--num-prompts", 3, "--random-output-len", 4]
+    before = tiny.metrics()["merge3d_visual_tokens_after_total"]
+    report = run("sh", ROOT / "examples/load.sh", "tiny", *flags, env=env, cwd=tmp_path).stdout
+    assert re.search(rb"Successful requests: +3\b", report)
+    assert tiny.metrics()["merge3d_visual_tokens_after_total"] - before == 3 * 151
+
+
+def connection(server):
+    return {"MERGE3D_URL": server.url, "MERGE3D_API_KEY": server.key or "none"}
+
+
+@pytest.mark.slow
+def test_lmms_eval(install, smol, tmp_path):
+    tools = install("lmms-eval==0.7.3", "torch==2.13.0", "torchvision==0.28.*", "decord").parent
+    views = render(tmp_path, views=2)
+    (tmp_path / "room.mp4").write_bytes(video([Image.open(views[0])] * 40))
+    asked = {"question": "What color is the sofa?", "answer": "red"}
+    lines = [asked | {"files": files} for files in ([view.name for view in views], ["room.mp4"])]
+    (tmp_path / "room.jsonl").write_text("\n".join(map(json.dumps, lines)))
+
+    env = os.environ | {"PATH": f"{tools}:{os.environ['PATH']}", **connection(smol)}
+    command = ["sh", ROOT / "examples/lmms_eval.sh", smol.model, "room"]
+    before = smol.metrics()["merge3d_visual_tokens_after_total"]
+    task = ["--include_path", ROOT / "tests/lmms_task"]
+    run(*command, *task, env=env | {"RATIOS": "0.5:merge3d-plus"}, cwd=tmp_path)
+    (results,) = tmp_path.glob("results/0.5:merge3d-plus/**/*results.json")
+    assert json.loads(results.read_text())["results"]["room"]["accuracy,none"] == 1
+    assert smol.metrics()["merge3d_visual_tokens_after_total"] - before == (2 + 32) * 32
