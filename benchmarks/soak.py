@@ -53,7 +53,7 @@ def spoiled(body: Body, rng: random.Random) -> Body:
         }
 
     frame = unseen_files("PNG", 1, SIZES[0])[0]
-    faults = [
+    faults: list[Body] = [
         {"merge3d": {"retention": 30}},
         {"merge3d": {"retension": 0.1}},
         {"max_tokens": 10**7},

@@ -123,7 +123,7 @@ class Encoder:
                 work[scene.digests[index]] = frame = _row(semantic, states, row, None)
                 key, nbytes = (scene.digests[index], retention), frame.semantic.nbytes
                 self.cache.put(key, _row(semantic, states, row, "cpu"), nbytes + frame.state.nbytes)
-        return [frame for digest in scene.digests if (frame := work[digest])]
+        return [done for digest in scene.digests if (done := work[digest])]
 
 
 def _row(semantic: Encoding, states: Tensor, row: int, device: str | None) -> _FrameWork:

@@ -46,7 +46,7 @@ def merge3d(signals: Signals, count: int) -> Plan:
 
     # The spatial similarity is scaled by its extremes over all blocks, which takes a first pass.
     held: list[Tensor] = []
-    extremes = []
+    extremes: list[Tensor] = []
     for spatial in cosines(signals.features_3d, blocks, targets):
         extremes += spatial.aminmax()
         if len(held) < HELD_BYTES // (4 * len(blocks[0]) * count):

@@ -25,7 +25,7 @@ def draw(scene: Scene, layout: Layout, plan: Plan) -> Image.Image:
     rows, columns = layout.grid(height)
     size, seen = (columns * CELL, rows * CELL), (0, 0, columns * layout.cell, rows * layout.cell)
     views = [Image.fromarray(view.permute(1, 2, 0).numpy()) for view in scene.pixels]
-    pixels = np.stack([view.resize(size, box=seen) for view in views]).astype(np.float32)
+    pixels = np.array([view.resize(size, box=seen) for view in views], np.float32)
 
     if len(plan.kept) < len(plan.assignment):
         group = plan.assignment.cpu().numpy()

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 
 def table(rows: Sequence[Mapping[str, object]]) -> str:
     names = list(dict.fromkeys(name for row in rows for name in row))
-    lines = [names, ["---"] * len(names), *([row.get(n, "") for n in names] for row in rows)]
+    lines: list[Sequence[object]] = [names, ["---"] * len(names)]
+    lines += ([row.get(name, "") for name in names] for row in rows)
     return "\n".join(f"| {' | '.join(map(_cell, line))} |" for line in lines)
 
 

@@ -1,7 +1,7 @@
 """What the encoders tell the merge about each token."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -50,4 +50,4 @@ class Signals:
         return sum(x.nbytes for x in vars(self).values() if x is not None)
 
     def to(self, device: torch.device | str) -> Self:
-        return type(self)(*(x if x is None else x.to(device) for x in vars(self).values()))
+        return replace(self, **{k: x.to(device) for k, x in vars(self).items() if x is not None})

@@ -6,6 +6,7 @@ import json
 import pytest
 from PIL import Image
 
+from benchmarks.samples import part
 from tests import media_files
 from tests.helpers import (
     QUESTION,
@@ -15,13 +16,12 @@ from tests.helpers import (
     assert_error,
     assert_same,
     chat,
-    part,
     post_chat,
     post_files,
     sdk,
     store,
     user,
-)  # fmt: skip
+)
 
 GREEDY = {"temperature": 0, "max_tokens": 6}
 

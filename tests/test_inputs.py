@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from benchmarks.samples import encode, part
 from merge3d.encoder import Encoder
 from tests import media_files
 from tests.helpers import (
@@ -18,15 +19,13 @@ from tests.helpers import (
     assert_error,
     assert_same,
     chat,
-    encode,
     logprobs,
-    part,
     picture,
     post_chat,
     post_files,
     store,
     user,
-)  # fmt: skip
+)
 
 COARSE = {"retention": 0.1, "encoder_retention": 0.05}  # the real encoder is slow on a CPU
 

@@ -3,7 +3,7 @@
 import re
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import Dinov2WithRegistersConfig, Dinov2WithRegistersModel
 
 from merge3d.attention import IMPLEMENTATION
@@ -23,7 +23,9 @@ _NAMES = {
 _QKV = re.compile(r"attention\.(?:attention\.)?([qkv])(?:uery|ey|alue|_proj)")
 
 
-def load_dino(config: VGGTConfig, side: int, weights: Weights, prefix: str) -> nn.Module:
+def load_dino(
+    config: VGGTConfig, side: int, weights: Weights, prefix: str
+) -> Dinov2WithRegistersModel:
     dino = Dinov2WithRegistersConfig(
         hidden_size=config.embed_dim,
         num_hidden_layers=config.patch_embed_depth,

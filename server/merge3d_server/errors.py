@@ -25,7 +25,7 @@ def error_response(status: int, message: str) -> JSONResponse:
     return JSONResponse(body.model_dump(), status)
 
 
-ERRORS: dict[int | str, dict[str, Any]] = {
+ERRORS: dict[Any, dict[str, Any]] = {
     status: {"model": Error, "description": description}
     for status, description in {
         400: "Bad options, frames or text. The message names the cause.",

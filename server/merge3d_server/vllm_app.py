@@ -56,7 +56,7 @@ class Endpoints:
         app.get("/metrics", response_class=Response)(_metrics)
         for file in PLAYGROUND.iterdir():
             path = "/" if file.name == "index.html" else f"/{file.name}"
-            app.add_route(path, lambda _, f=file: FileResponse(f, headers=PAGE_HEADERS))
+            app.add_route(path, partial(_page, file))
 
     async def init_state(self, engine_client: Any, state: Any, args: Namespace) -> None:
         torch.set_num_threads(1)  # frames are resized side by side, one thread each
@@ -87,6 +87,10 @@ def _guarded_stack(app: FastAPI) -> ASGIApp:
 
 def api_keys(args: Namespace) -> list[str]:
     return [key for key in args.api_key or [envs.VLLM_API_KEY] if key]
+
+
+async def _page(file: Path, request: Request) -> Response:
+    return FileResponse(file, headers=PAGE_HEADERS)
 
 
 async def _metrics(request: Request) -> Response:

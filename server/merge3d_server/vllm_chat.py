@@ -73,7 +73,7 @@ async def ask(form: Annotated[AskForm, File()], raw_request: Request) -> Respons
         stream_options={"include_usage": True} if form.stream else None,
         max_completion_tokens=form.max_tokens,
         temperature=form.temperature,
-        merge3d=form.only(await raw_request.form()),
+        merge3d=Options.parse(form.only(await raw_request.form())),
     )
     parts = [{"type": "image_url", "image_url": file} for file in form.frames]
     request.messages = [{"role": "user", "content": [*parts, form.question]}]

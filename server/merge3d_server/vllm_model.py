@@ -28,6 +28,7 @@ class SceneModel(nn.Module, SupportsMultiModal, SupportsMRoPE):
     language_architecture: ClassVar[str]
     language_prefix: ClassVar[str]  # where the checkpoint keeps the language model's body
     encoder: Encoder
+    _mark_language_model: Any  # from SupportsMultiModal
 
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         super().__init__()
