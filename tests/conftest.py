@@ -54,6 +54,7 @@ def tiny(tiny_path):
     command = [MERGE3D, "serve", tiny_path, "--served-model-name", "tiny", "--dtype", "float32"]
     with Server([*command, "--max-num-batched-tokens", 200, "--max-num-seqs", 32], key=KEY) as s:
         yield s
+        assert s.healthy(), s.log()[-20000:]
 
 
 @pytest.fixture(scope="session")
@@ -62,6 +63,7 @@ def smol():
     command = [MERGE3D, "serve", models.SMOLVLM, "--dtype", "float32", "--max-num-seqs", 16]
     with Server([*command, "--max-num-batched-tokens", 100], timeout=1800) as server:
         yield server
+        assert server.healthy(), server.log()[-20000:]
 
 
 @pytest.fixture(params=["tiny", "smol"])

@@ -1,5 +1,6 @@
 """Whatever passes validation must not raise in the worker, which would end the server."""
 
+import secrets
 from decimal import Decimal
 
 import pytest
@@ -10,7 +11,7 @@ from schemathesis.checks import not_a_server_error
 
 from benchmarks.samples import encode
 from merge3d.terms import METHODS
-from tests.helpers import picture, post_chat, store, user
+from tests.helpers import A, B, picture, post_chat, store, user
 
 SHARE = st.one_of(st.floats(0, 1, exclude_min=True), st.sampled_from([1, 0.999, 0.5, 1e-9]))
 OPTIONS = st.fixed_dictionaries(
@@ -51,6 +52,50 @@ def test_vgllm(tiny, items, options, fit):
 @given(items=st.tuples(st.lists(FRAME | TEXT, max_size=2), FRAME), options=OPTIONS)
 def test_smolvlm(smol, items, options):
     check(smol, [*items[0], items[1]], options)
+
+
+def test_a_seed_gives_one_answer_however_the_prompt_is_chunked(tiny):
+    body = {"seed": 7, "temperature": 1, "max_tokens": 12, "cache_salt": "seeded"}
+    chunked, from_the_prefix_cache = (
+        post_chat(tiny, A, B, "?", body=body).raise_for_status().json()["choices"] for _ in "12"
+    )
+    assert chunked == from_the_prefix_cache
+
+
+TOKEN_IDS = st.lists(st.sampled_from([0, 5, 99, -1, 10**7]), max_size=3)
+SAMPLING = {
+    "seed": st.sampled_from([0, -1, 2**63 - 1]),
+    "temperature": st.sampled_from([0, 1e-9, 1, 2]),
+    "n": st.integers(1, 3),
+    "top_p": st.sampled_from([1e-9, 0.5]),
+    "top_k": st.sampled_from([-1, 1, 10**7]),
+    "min_p": st.sampled_from([0.1, 1]),
+    "min_tokens": st.integers(0, 2),
+    "presence_penalty": st.sampled_from([-2, 2]),
+    "repetition_penalty": st.sampled_from([1e-9, 2]),
+    "logprobs": st.just(True),
+    "prompt_logprobs": st.integers(0, 2),
+    "echo": st.just(True),
+    "stream": st.just(True),
+    "use_beam_search": st.just(True),
+    "truncate_prompt_tokens": st.sampled_from([-1, 5, 150]),
+    "logit_bias": TOKEN_IDS.map(lambda ids: dict.fromkeys(ids, 100)),
+    "allowed_token_ids": TOKEN_IDS,
+    "stop_token_ids": TOKEN_IDS,
+    "logprob_token_ids": TOKEN_IDS,
+    "bad_words": st.just(["a b"]),
+    "response_format": st.just({"type": "json_object"}),
+}
+
+
+@settings(max_examples=120)
+@given(data=st.data(), names=st.lists(st.sampled_from(list(SAMPLING)), max_size=4, unique=True))
+def test_vllms_own_parameters_with_a_chunked_scene(tiny, data, names):
+    body = {"temperature": 1, "cache_salt": secrets.token_hex(8)}
+    body |= {name: data.draw(SAMPLING[name], name) for name in names}
+    response = post_chat(tiny, A, B, "?", body=body, retention=0.5)
+    assert response.status_code in (200, 400), response.text
+    assert tiny.healthy()
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Closed by default. Every URL here points at a listener that the test itself has started."""
 
+import logging
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -10,6 +11,7 @@ import pytest
 
 from benchmarks.samples import part
 from merge3d.terms import InputError
+from merge3d_server import register
 from merge3d_server.urls import Urls
 from tests.helpers import QUESTION, A, assert_error, post_chat
 
@@ -94,6 +96,13 @@ def test_it_listens_on_loopback_and_sends_no_statistics(tiny):
     sockets = [c for process in tiny.processes() for c in process.net_connections()]
     assert {c.laddr.ip for c in sockets if c.status == psutil.CONN_LISTEN} <= {"127.0.0.1", "::1"}
     assert tiny.processes()[1].environ()["VLLM_NO_USAGE_STATS"] == "1"
+
+
+def test_vllm_does_not_log_the_inputs_of_a_failed_step():
+    from vllm.logging_utils import dump_input
+
+    register()
+    assert not dump_input.logger.filter(logging.makeLogRecord({}))
 
 
 def test_the_log_holds_no_frames_questions_or_keys(tiny):

@@ -1,5 +1,7 @@
 """The vLLM plugin. Files named `vllm_*` and `serve` hold all that depends on vLLM's internals."""
 
+import logging
+
 MODE = "merge3d"  # the name of the plugin, and of its tokenizer mode
 SMOLVLM = "Merge3DSmolVLM"  # SmolVLM2's own architecture name stays with stock vLLM
 
@@ -19,3 +21,5 @@ def register() -> None:
         MODELS_CONFIG_MAP[architecture] = SceneConfig
     RENDERER_REGISTRY.register(MODE, "merge3d_server.vllm_renderer", "SceneRenderer")
     TokenizerRegistry.register(MODE, "vllm.tokenizers.hf", "CachedHfTokenizer")
+    # When a step fails, vLLM logs its inputs, pixel values included. The traceback remains.
+    logging.getLogger("vllm.logging_utils.dump_input").addFilter(lambda _: False)
