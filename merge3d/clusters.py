@@ -35,7 +35,13 @@ def agglomerate(x: Tensor, weight: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return cluster, x
 
 
-def squared_distances(a: Tensor, b: Tensor) -> Tensor:
+def nearest(points: Tensor, targets: Tensor) -> Tensor:
+    """For each of `points` [N, C], the index of the closest of `targets` [K, C]."""
+    blocks = points.split(block_rows(points, len(targets)))
+    return torch.cat([_squared_distances(x[None], targets[None])[0].min(1).indices for x in blocks])
+
+
+def _squared_distances(a: Tensor, b: Tensor) -> Tensor:
     """[B, I, C] and [B, J, C] to [B, I, J]."""
     dots = dot_rows(a[0], b[0])[None] if len(a) == 1 else a @ b.mT
     return dots.mul_(-2).add_(a.square().sum(-1)[:, :, None]).add_(b.square().sum(-1)[:, None])
@@ -45,7 +51,7 @@ def _cheapest(a: Tensor, weight_a: Tensor, b: Tensor, weight_b: Tensor) -> tuple
     """For each of `a`, the least growth in squared error from joining one of `b`, and which."""
     b, rows = b.contiguous(), block_rows(a, len(b) * b.shape[1])
     best = [
-        squared_distances(some, b).div_(1 / weight[:, :, None] + 1 / weight_b[:, None]).min(-1)
+        _squared_distances(some, b).div_(1 / weight[:, :, None] + 1 / weight_b[:, None]).min(-1)
         for some, weight in zip(a.split(rows, 1), weight_a.split(rows, 1), strict=True)
     ]
     return torch.cat([x.values for x in best], 1), torch.cat([x.indices for x in best], 1)

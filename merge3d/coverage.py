@@ -4,37 +4,36 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from merge3d.clusters import agglomerate, squared_distances
+from merge3d.clusters import agglomerate, nearest
 from merge3d.linear import dot_rows
 from merge3d.plan import Plan, deviations
 from merge3d.signals import Signals
 from merge3d.similarity import block_rows
 
 SKETCH = 256  # channels that stand for each kind of feature in comparisons
-GEOMETRY = 2.0  # how much a 3D difference counts, with a semantic one as 1
-POWER = 2.0
-FINAL = 3.0
+LATENESS = 3.0  # the squared distance from its centre that a target may trade for coming last
+GEOMETRY = 3.0  # how much a 3D difference counts when a token joins a target; a semantic one is 1
 
 
 def cover(signals: Signals, count: int) -> Plan:
-    semantic, spatial = _sketch(signals.fused), _sketch(signals.features_3d)
-    weight = deviations(signals.fused)[1] ** POWER * signals.score_2d
+    """Cluster by meaning and geometry, take a target from each cluster, and regroup around them."""
+    # Tokens that stand out and draw attention are costly to blur, so they get smaller clusters.
+    weight = deviations(signals.fused)[1].square() * signals.score_2d.float()
     weight = (weight / weight.mean()).nan_to_num(1).clamp_min(1e-6)
-    points = torch.cat([semantic, spatial * GEOMETRY**0.5], dim=1)
+    points = torch.cat([_sketch(signals.fused), _sketch(signals.features_3d)], dim=1)
     (cluster,), (centres,) = agglomerate(points[None], weight[None], count)
 
-    order = (points - centres[cluster]).square().sum(1).argsort(stable=True)
+    # A typical member, and a late one: the language model attends more to what is near the question.
+    lateness = torch.linspace(0, LATENESS, len(points), device=points.device)
+    order = (centres[cluster].sub_(points).square_().sum(1) - lateness).argsort(stable=True)
     sizes = cluster.bincount()
-    kept = order[cluster[order].argsort(stable=True)][sizes.cumsum(0) - sizes]
-    if FINAL:
-        points = torch.cat([semantic, spatial * FINAL**0.5], dim=1)
-        blocks = points.split(block_rows(points, count))
-        cluster = torch.cat(
-            [squared_distances(b[None], points[kept][None])[0].argmin(1) for b in blocks]
-        )
-        cluster[kept] = torch.arange(count, device=kept.device)
-    kept, order = kept.sort()
-    return Plan(kept, order.argsort()[cluster], weight)
+    kept = order[cluster[order].argsort(stable=True)][sizes.cumsum(0) - sizes].sort().values
+
+    # Clustering lumps light tokens together from all over the scene. This sends each to a near one.
+    points[:, SKETCH:] *= GEOMETRY**0.5
+    assignment = nearest(points, points[kept])
+    assignment[kept] = torch.arange(count, device=kept.device)
+    return Plan(kept, assignment, weight)
 
 
 def _sketch(features: Tensor) -> Tensor:

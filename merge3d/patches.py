@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from merge3d.attention import Attention
+from merge3d.clusters import agglomerate
 from merge3d.signals import Encoding
 from merge3d.terms import kept_count
 
@@ -27,7 +28,9 @@ class PatchGroups:
         if count == x.shape[1] - special:
             return
         alone = torch.arange(special, device=x.device).expand(len(x), -1)
-        self._group = torch.cat([alone, special + _match(x[:, special:], count)], dim=1)
+        points = F.layer_norm(x[:, special:].float(), x.shape[-1:])  # as the next layer sees them
+        cluster, _ = agglomerate(points, torch.ones_like(points[..., 0]), count)
+        self._group = torch.cat([alone, special + cluster], dim=1)
         groups = torch.arange(special + count, device=x.device)
         members = self._group[:, None] == groups[:, None]  # [B, M, T]
         self.size = members.sum(-1, dtype=torch.float32)
@@ -58,28 +61,6 @@ class PatchGroups:
 
 def _rows(x: Tensor, index: Tensor) -> Tensor:
     return x[torch.arange(len(x), device=x.device)[:, None], index]
-
-
-def _match(x: Tensor, count: int) -> Tensor:
-    """A group in 0..count-1 for each patch, by rounds of ToMe's bipartite matching."""
-    x = F.layer_norm(x.float(), x.shape[-1:])
-    x = F.normalize(x - x.mean(1, keepdim=True), dim=-1)
-    group = torch.arange(x.shape[1], device=x.device).expand(len(x), -1)
-    while (length := x.shape[1]) > count:
-        # Even tokens propose to their most similar odd token, and the best proposals go ahead.
-        leaving = min(length - count, max(1, length // 4))
-        unit = F.normalize(x, dim=-1)
-        similarity, partner = (unit[:, ::2] @ unit[:, 1::2].mT).max(-1)
-        chosen = similarity.argsort(descending=True, stable=True)[:, :leaving]
-        into = 2 * partner.gather(1, chosen) + 1
-        stays = torch.ones_like(x[..., 0], dtype=torch.bool).scatter_(1, 2 * chosen, False)
-        index = stays.cumsum(1) - 1
-        index.scatter_(1, 2 * chosen, index.gather(1, into))
-        frame = torch.arange(len(x), device=x.device)[:, None]
-        merged = x.new_zeros(len(x), length - leaving, x.shape[2])
-        x = merged.index_put_((frame, index), x, accumulate=True)
-        group = index.gather(1, group)
-    return group
 
 
 def run_layers(

@@ -9,6 +9,8 @@ from torch.nn import functional as F
 
 from merge3d.similarity import block_rows
 
+GAIN = 0.15  # a blend of n tokens lies n ** GAIN times as far from the scene's mean as they did
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -40,7 +42,7 @@ class Plan:
         return _bags(features, merges, len(self.kept), "mean").add_(features[self.kept])
 
     def _blend(self, features: Tensor, weight: Tensor) -> Tensor:
-        """Weighted means, put back as far from the scene's mean as their members were."""
+        """Weighted means, moved back out: averaging pulls them towards the scene's mean."""
         centre, distance = deviations(features)
         columns = torch.stack([weight, weight * distance, torch.ones_like(weight)], dim=1)
         total, reach, size = group_sum(columns, self.assignment, len(self.kept)).T[..., None]
@@ -48,9 +50,6 @@ class Plan:
         means = group_sum(features, self.assignment, len(self.kept), share)
         direction = F.normalize(means - centre, dim=1)
         return direction.mul_(reach / total * size**GAIN).add_(centre).to(features.dtype)
-
-
-GAIN = 0.1
 
 
 def deviations(features: Tensor) -> tuple[Tensor, Tensor]:

@@ -92,7 +92,7 @@ SAMPLING = {
 @given(data=st.data(), names=st.lists(st.sampled_from(list(SAMPLING)), max_size=4, unique=True))
 def test_vllms_own_parameters_with_a_chunked_scene(tiny, data, names):
     body = {"temperature": 1, "cache_salt": secrets.token_hex(8)}
-    body |= {name: data.draw(SAMPLING[name], name) for name in names}
+    body |= {name: data.draw(SAMPLING[name], label=name) for name in names}
     response = post_chat(tiny, A, B, "?", body=body, retention=0.5)
     assert response.status_code in (200, 400), response.text
     assert tiny.healthy()
