@@ -17,13 +17,13 @@ GEOMETRY = 3.0  # how much a 3D difference counts when a token joins a target; a
 
 def cover(signals: Signals, count: int) -> Plan:
     """Cluster by meaning and geometry, take a target from each cluster, and regroup around them."""
-    # Tokens that stand out and draw attention are costly to blur, so they get smaller clusters.
-    weight = deviations(signals.fused)[1].square() * signals.score_2d.float()
+    # Tokens that stand out from the scene are costly to blur, so they get smaller clusters.
+    weight = deviations(signals.fused)[1].square()
     weight = (weight / weight.mean()).nan_to_num(1).clamp_min(1e-6)
     points = torch.cat([_sketch(signals.fused), _sketch(signals.features_3d)], dim=1)
     (cluster,), (centres,) = agglomerate(points[None], weight[None], count)
 
-    # A typical member, and a late one: the language model attends more to what is near the question.
+    # Each target is typical of its cluster, and late in the prompt, where it sways answers more.
     lateness = torch.linspace(0, LATENESS, len(points), device=points.device)
     order = (centres[cluster].sub_(points).square_().sum(1) - lateness).argsort(stable=True)
     sizes = cluster.bincount()
