@@ -27,9 +27,8 @@ from merge3d.terms import kept_count
 from merge3d.weights import Weights
 
 Row = dict[str, Any]
-# Root mean square error over the expected root mean square. Rounding alone gives about 0.02; the
-# kit's mildest structural mistake gives several times this limit in its largest error.
-BFLOAT16_LIMIT = 0.05
+# Root mean square error over the expected root mean square. Rounding alone gives about 0.01.
+BFLOAT16_LIMIT = 0.03
 MODELS = {"tiny": "tiny-v2", "full": "vgllm-4b"}
 
 
