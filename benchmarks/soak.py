@@ -27,7 +27,7 @@ from merge3d.terms import METHODS
 Body = dict[str, Any]
 ROUTE = "/v1/chat/completions"
 SIZES = (300, 40), (320, 60), (400, 100)  # low frames keep the encoders' share small
-GROWTH_LIMIT = 0.03  # from the third quarter's mean memory to the fourth's
+GROWTH_LIMIT = 0.01  # from the third quarter's mean memory to the fourth's
 # Small caches fill within the first half, and keep evicting.
 FLAGS = "--encoder-cache-mb 32 --frame-cache-mb 16 --max-requests 14 --kv-cache-memory-bytes 64M"
 

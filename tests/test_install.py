@@ -103,7 +103,8 @@ def connection(server):
 
 @pytest.mark.slow
 def test_lmms_eval(install, smol, tmp_path):
-    tools = install("lmms-eval==0.7.3", "torch==2.13.0", "torchvision==0.28.*", "decord").parent
+    pins = "lmms-eval==0.7.3", "filelock<4", "torch==2.13.0", "torchvision==0.28.*", "decord"
+    tools = install(*pins).parent
     views = render(tmp_path, views=2)
     (tmp_path / "room.mp4").write_bytes(video([Image.open(views[0])] * 40))
     asked = {"question": "What color is the sofa?", "answer": "red"}

@@ -24,6 +24,8 @@ def context_length(config: Any, layout: Layout, settings: Settings) -> int:
 def cpu_environment() -> dict[str, str]:
     # Without these glibc hands each large activation back to the kernel, and faults it in again.
     environment = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
+    # oneDNN and PyTorch each keep 1,024 kernels, one per shape, which comes to about 500 MB.
+    environment |= {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "128"}
     if len(psutil.Process().cpu_affinity()) <= SMALL_MACHINE_CORES:
         # Use every core, and run the worker inside the engine's process, which saves polling.
         environment |= {"VLLM_CPU_NUM_OF_RESERVED_CPU": "0", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
