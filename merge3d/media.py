@@ -22,8 +22,8 @@ from merge3d.stats import Stats
 from merge3d.terms import InputError
 from merge3d.video import Video
 
-Source = IO[bytes] | Image.Image | Sequence[Frame]
-"""An image or video file, an image in memory, or frames that were read before."""
+Source = IO[bytes] | Sequence[Frame]
+"""An image or video file, or frames that were read before."""
 
 THREADS = min(os.cpu_count() or 1, 8)
 
@@ -33,7 +33,7 @@ class _Pending:
     """A file that has been measured and still needs decoding."""
 
     name: str
-    key: bytes | None
+    key: bytes
     media: Image.Image | Video
     frames: int
 
@@ -83,8 +83,6 @@ class Reader:
     def _measure(self, source: Source, name: str) -> list[Frame] | _Pending:
         if isinstance(source, Sequence):
             return list(source)
-        if isinstance(source, Image.Image):
-            return _Pending(name, None, source.copy(), 1)
         key = _digest(source)
         if (known := self.cache.get(key)) is not None:
             self.stats.add("decode_cache_hits", len(known))
@@ -129,8 +127,7 @@ class Reader:
                 with self.stats.timed("preprocess"):
                     frames.append(self.layout.prepare(image))
         self.stats.add("frames_decoded", len(frames))
-        if item.key:
-            self.cache.put(item.key, frames, sum(frame.nbytes for frame in frames))
+        self.cache.put(item.key, frames, sum(frame.nbytes for frame in frames))
         return frames
 
     @contextmanager
