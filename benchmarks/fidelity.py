@@ -17,9 +17,9 @@ from benchmarks.geometry import spread, token_points
 from benchmarks.language import Language
 from merge3d import models
 from merge3d.encoder import Encoder, Merged
-from merge3d.files import evenly_spaced
+from merge3d.markdown import table
+from merge3d.media.files import evenly_spaced
 from merge3d.options import Options
-from merge3d.report import table
 from merge3d.terms import METHODS, kept_count
 from merge3d_client.questions import Question, frames_of, read_questions
 

@@ -8,8 +8,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from merge3d.files import scene_files
-from merge3d.plan import Plan
+from merge3d.media.files import scene_files
+from merge3d.merge.plan import Plan
 
 
 def token_points(frames: list[Path], grid: tuple[int, int]) -> Tensor | None:

@@ -9,7 +9,7 @@ from transformers import AutoProcessor, DynamicCache, SmolVLMForConditionalGener
 
 from merge3d.backbones.base import Layout
 from merge3d.encoder import Merged
-from merge3d.linear import pack_linears
+from merge3d.layers.linear import pack_linears
 
 
 @dataclass(frozen=True)

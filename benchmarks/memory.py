@@ -8,9 +8,9 @@ import tempfile
 
 from benchmarks.measure import peak_mb, reset_peak
 from benchmarks.peers import Ask, Request
-from benchmarks.samples import unseen_files
 from benchmarks.soak import tiny_server
-from merge3d.report import table
+from merge3d.markdown import table
+from tests.support.samples import unseen_files
 
 FRAMES = 32, 80, 160, 320
 SIZE = 1036, 112

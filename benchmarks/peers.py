@@ -17,10 +17,10 @@ from PIL import Image
 from transformers import AutoProcessor, SmolVLMForConditionalGeneration
 from transformers.generation.streamers import BaseStreamer
 
-from benchmarks.samples import encode, part
-from benchmarks.servers import MERGE3D, Server
-from merge3d.files import evenly_spaced
-from merge3d.limits import Limits
+from merge3d.media.files import evenly_spaced
+from merge3d.media.limits import Limits
+from tests.support.samples import encode, part
+from tests.support.servers import MERGE3D, Server
 
 QUESTION = "Describe this room in detail."
 

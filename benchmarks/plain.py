@@ -13,7 +13,7 @@ from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import (
 )
 
 from merge3d.backbones.vgllm import Geometry
-from merge3d.signals import Signals
+from merge3d.merge.signals import Signals
 
 
 def merge(signals: Signals, count: int) -> Tensor:

@@ -18,11 +18,11 @@ from typing import Any
 import httpx
 from tqdm import tqdm
 
-from benchmarks.kit import KIT, write_checkpoint
 from benchmarks.measure import MB
-from benchmarks.samples import part, unseen_files
-from benchmarks.servers import MERGE3D, Server
 from merge3d.terms import METHODS
+from tests.support.kit import KIT, write_checkpoint
+from tests.support.samples import part, unseen_files
+from tests.support.servers import MERGE3D, Server
 
 Body = dict[str, Any]
 ROUTE = "/v1/chat/completions"

@@ -19,13 +19,13 @@ import torch
 from matplotlib.figure import Figure
 
 from benchmarks.peers import Ask, Chat, Command, Generate, Request, Timing
-from benchmarks.samples import unseen_files
-from benchmarks.servers import MERGE3D, Server
+from merge3d.markdown import table
 from merge3d.models import SMOLVLM
-from merge3d.report import table
 from merge3d.terms import METHODS
+from merge3d_server.api.metrics import STAGES
 from merge3d_server.machine import cpu_environment
-from merge3d_server.metrics import STAGES
+from tests.support.samples import unseen_files
+from tests.support.servers import MERGE3D, Server
 
 Row = dict[str, Any]
 EXACT, FAST = "Merge3D", "Merge3D, encoder_retention 0.375"

@@ -15,16 +15,16 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from benchmarks import plain
-from benchmarks.kit import CASES, KIT, error, read_manifest, tensor
 from benchmarks.measure import compare
 from merge3d.backbones.vgllm import VGLLM
-from merge3d.coverage import cover
-from merge3d.methods import merge3d
-from merge3d.report import table
+from merge3d.layers.weights import Weights
+from merge3d.markdown import table
+from merge3d.merge.methods import merge3d
+from merge3d.merge.plus import cover
+from merge3d.merge.signals import Signals
 from merge3d.scene import Scene
-from merge3d.signals import Signals
 from merge3d.terms import kept_count
-from merge3d.weights import Weights
+from tests.support.kit import CASES, KIT, error, read_manifest, tensor
 
 Row = dict[str, Any]
 # Root mean square error over the expected root mean square. Rounding alone gives about 0.01.

@@ -12,17 +12,17 @@ from transformers import AutoConfig
 from merge3d.backbones import backbone_class
 from merge3d.backbones.base import Backbone
 from merge3d.cache import ByteCache
-from merge3d.files import PathLike, scene_files
-from merge3d.limits import Limits
-from merge3d.media import Reader
-from merge3d.methods import decide
+from merge3d.layers.weights import Weights, read_checkpoint
+from merge3d.media.files import PathLike, scene_files
+from merge3d.media.limits import Limits
+from merge3d.media.reader import Reader
+from merge3d.merge.methods import decide
+from merge3d.merge.plan import Plan
+from merge3d.merge.signals import Encoding, Signals
 from merge3d.options import Options
-from merge3d.plan import Plan
 from merge3d.scene import Scene
-from merge3d.signals import Encoding, Signals
 from merge3d.stats import Stats
 from merge3d.terms import InputError
-from merge3d.weights import Weights, read_checkpoint
 
 GPU_BATCH = 16  # frames per pass. A CPU takes one at a time, which stays in its cache.
 

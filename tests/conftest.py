@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from benchmarks.kit import KIT, write_checkpoint
-from benchmarks.servers import MERGE3D, Server
 from merge3d import models
 from merge3d.encoder import Encoder
+from tests.support.kit import KIT, write_checkpoint
+from tests.support.servers import MERGE3D, Server
 
 settings.register_profile(
     "seeded",

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from benchmarks import plain, vgllm
-from benchmarks.kit import CASES, KIT, error
 from benchmarks.peers import Ask, Chat, Command, Request
-from benchmarks.samples import unseen_files
 from benchmarks.soak import Soak
-from merge3d.methods import decide
+from merge3d.merge.methods import decide
 from merge3d.options import Options
-from tests.test_methods import random_signals
+from tests.library.test_methods import random_signals
+from tests.support.kit import CASES, KIT, error
+from tests.support.samples import unseen_files
 
 WITHOUT_SERVER_PACKAGES = """
 import runpy, sys

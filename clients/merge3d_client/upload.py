@@ -9,7 +9,7 @@ from typing import IO, Any
 
 from PIL import Image
 
-from merge3d.files import scene_files
+from merge3d.media.files import scene_files
 from merge3d.terms import InputError
 
 Progress = Callable[[int, int], None]

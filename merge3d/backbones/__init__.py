@@ -5,8 +5,8 @@ from transformers import PreTrainedConfig
 from merge3d.backbones.base import Backbone
 from merge3d.backbones.smolvlm import SmolVLM
 from merge3d.backbones.vgllm import VGLLM
+from merge3d.layers.weights import CheckpointError
 from merge3d.models import VGLLM_ARCHITECTURE
-from merge3d.weights import CheckpointError
 
 
 def backbone_class(config: PreTrainedConfig) -> type[Backbone]:

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from merge3d.layers.weights import Weights
+from merge3d.merge.signals import Encoding
 from merge3d.prompt import Prompt
 from merge3d.scene import Frame
-from merge3d.signals import Encoding
 from merge3d.terms import Fit
-from merge3d.weights import Weights
 
 
 class Layout(ABC):

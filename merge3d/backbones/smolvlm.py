@@ -14,15 +14,15 @@ from transformers.image_utils import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from transformers.models.smolvlm.image_processing_smolvlm import SmolVLMImageProcessor
 from transformers.models.smolvlm.modeling_smolvlm import SmolVLMConnector, SmolVLMVisionTransformer
 
-from merge3d.attention import IMPLEMENTATION
 from merge3d.backbones.base import Backbone, Layout, pool_patches
-from merge3d.linear import pack_linears
+from merge3d.layers.attention import IMPLEMENTATION
+from merge3d.layers.linear import pack_linears
+from merge3d.layers.patches import run_layers
+from merge3d.layers.weights import Weights
+from merge3d.merge.signals import Encoding
 from merge3d.models import SMOLVLM_GEOMETRY
-from merge3d.patches import run_layers
 from merge3d.scene import Frame
-from merge3d.signals import Encoding
 from merge3d.terms import Fit, InputError
-from merge3d.weights import Weights
 
 
 class SmolVLMLayout(Layout):

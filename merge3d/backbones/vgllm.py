@@ -20,14 +20,14 @@ from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import (
 )
 
 from merge3d.backbones.base import Backbone, Layout, pool_patches
-from merge3d.backbones.qwen_tower import run_tower
-from merge3d.backbones.vggt import HEAD_WIDTH, PATCH, SPECIAL, Aggregator, VGGTConfig
-from merge3d.backbones.vggt_dino import load_dino
-from merge3d.linear import pack_linears
-from merge3d.patches import run_layers
+from merge3d.geometry.aggregator import HEAD_WIDTH, PATCH, SPECIAL, Aggregator, VGGTConfig
+from merge3d.geometry.vggt import load_dino
+from merge3d.layers.linear import pack_linears
+from merge3d.layers.patches import run_layers
+from merge3d.layers.weights import CheckpointError, Weights
+from merge3d.merge.signals import Encoding
 from merge3d.scene import Frame
-from merge3d.signals import Encoding
-from merge3d.weights import CheckpointError, Weights
+from merge3d.towers.qwen import run_tower
 
 SIDE = 518
 _SUPPORTED = {

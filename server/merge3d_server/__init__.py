@@ -14,12 +14,12 @@ def register() -> None:
     from vllm.tokenizers.registry import TokenizerRegistry
 
     from merge3d.models import VGLLM_ARCHITECTURE
-    from merge3d_server.vllm_config import SceneConfig
+    from merge3d_server.engine.config import SceneConfig
 
     for architecture, name in {SMOLVLM: "SmolVLMModel", VGLLM_ARCHITECTURE: "VGLLMModel"}.items():
-        ModelRegistry.register_model(architecture, f"merge3d_server.vllm_model:{name}")
+        ModelRegistry.register_model(architecture, f"merge3d_server.engine.model:{name}")
         MODELS_CONFIG_MAP[architecture] = SceneConfig
-    RENDERER_REGISTRY.register(MODE, "merge3d_server.vllm_renderer", "SceneRenderer")
+    RENDERER_REGISTRY.register(MODE, "merge3d_server.api.renderer", "SceneRenderer")
     TokenizerRegistry.register(MODE, "vllm.tokenizers.hf", "CachedHfTokenizer")
     # When a step fails, vLLM logs its inputs, pixel values included. The traceback remains.
     logging.getLogger("vllm.logging_utils.dump_input").addFilter(lambda _: False)

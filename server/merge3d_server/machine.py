@@ -42,7 +42,7 @@ def tune_for_cpu(args: Namespace, config: Any) -> None:
     if args.compilation_config.mode is None:
         args.enforce_eager = True  # compiling takes minutes and a C++ compiler
     if args.worker_cls == "auto":
-        args.worker_cls = "merge3d_server.vllm_cpu_worker.Worker"
+        args.worker_cls = "merge3d_server.engine.cpu_worker.Worker"
     if args.block_size is None:
         args.block_size = 32  # a merged scene is often shorter than vLLM's 128-token block
     if args.kv_cache_memory_bytes is None:

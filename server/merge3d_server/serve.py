@@ -30,7 +30,7 @@ def main(argv: list[str]) -> None:
     from vllm.entrypoints.serve.utils.api_utils import cli_env_setup
     from vllm.logger import configure_logging_from_args
 
-    from merge3d_server.vllm_shutdown import engine_died
+    from merge3d_server.api.shutdown import engine_died
 
     cli_env_setup()
     args = parse(argv)
@@ -84,7 +84,7 @@ def _parser() -> Any:
 
 
 def _check_exposure(args: Namespace) -> None:
-    from merge3d_server.vllm_app import api_keys
+    from merge3d_server.api.app import api_keys
 
     if args.grpc or os.environ.get("VLLM_USE_RUST_FRONTEND", "0") != "0":
         raise ValueError("only vLLM's Python HTTP front end runs the plugin's checks")

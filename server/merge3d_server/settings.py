@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from pydantic import ConfigDict, Field
 
-from merge3d.limits import Limits
+from merge3d.media.limits import Limits
 from merge3d.options import Options
 
 MB = 2**20

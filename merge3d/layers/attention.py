@@ -1,0 +1,92 @@
+"""Fused attention that can also report keys and scores, and that weighs merged patches by size."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from transformers import AttentionInterface
+
+from merge3d.layers.linear import dot_rows
+from merge3d.merge.signals import Encoding
+
+IMPLEMENTATION = "merge3d"
+"""The `attn_implementation` under which transformers' layers call the active `Attention`."""
+
+_active: ContextVar["Attention"] = ContextVar("attention")
+
+
+@dataclass
+class Attention:
+    """Attention over tokens that each stand for `size` patches."""
+
+    size: Tensor | None = None  # [B, T]
+    observe: bool = False  # keep this call's queries and keys for `encoding`
+    _seen: tuple[Tensor, Tensor] | None = None
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """All of [B, heads, T, width]. Returns [B, T, heads, width]."""
+        if self.observe:
+            self._seen = q, k
+        bias = None
+        if self.size is not None:
+            bias = self.size.log().to(q.dtype).view(len(q), 1, 1, -1)
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=bias).transpose(1, 2)
+
+    def encoding(self, features: Tensor, scored: bool) -> Encoding:
+        """The observed call's keys and, if `scored`, its scores, shaped like `features`."""
+        assert self._seen is not None
+        q, k = self._seen
+        shape = features.shape[:-1]
+        score = received(q, k, self.size).view(shape) if scored else None
+        return Encoding(features, k.mean(1, dtype=torch.float32).view(*shape, -1), score)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = _active.set(self)
+        try:
+            yield
+        finally:
+            _active.reset(token)
+
+
+def received(q: Tensor, k: Tensor, size: Tensor | None = None) -> Tensor:
+    """The attention map's mean over heads and queries, per patch, as [B, T] in float32.
+
+    The map is visited a few rows at a time, so memory is linear in T.
+    """
+    batch, heads, length, width = q.shape
+    size = q.new_ones(batch, length, dtype=torch.float32) if size is None else size.view(batch, -1)
+    q, k = q.flatten(0, 1), k.flatten(0, 1)
+    weight = size.repeat_interleave(heads, dim=0)[:, None]  # [B heads, 1, T]
+    total = torch.zeros_like(weight)
+    # A CPU wants one head's tile in its cache; a GPU wants few, large launches.
+    maps, tile = (1, 2**19) if q.is_cpu else (len(q), 2**27)
+    rows = max(1, tile // (maps * length))
+    for first in range(0, len(q), maps):
+        some = slice(first, first + maps)
+        keys, bias = k[some].contiguous(), weight[some].log()
+        for start in range(0, length, rows):
+            queries = q[some, start : start + rows] * width**-0.5
+            logits = dot_rows(queries[0], keys[0])[None] if q.is_cpu else queries @ keys.mT
+            total[some] += weight[some, :, start : start + rows] @ (logits + bias).softmax(-1)
+    return total.view(batch, heads, length).mean(1) / (size * size.sum(1, keepdim=True))
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, span: int) -> Tensor:
+    """Rotary positions on channel pairs `span` apart. `sin` is negated for each pair's first."""
+    partner = x.unflatten(-1, (-1, 2, span)).flip(-2).flatten(-3)
+    return torch.addcmul(x * cos, partner, sin).to(x.dtype)
+
+
+def _from_transformers(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any
+) -> tuple[Tensor, None]:
+    return _active.get()(q, k, v), None
+
+
+AttentionInterface.register(IMPLEMENTATION, _from_transformers)

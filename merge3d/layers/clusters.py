@@ -1,0 +1,57 @@
+"""Ward's clustering in rounds: many pairs join at once, so no step loops over tokens."""
+
+import torch
+from torch import Tensor
+
+from merge3d.layers.linear import dot_rows
+from merge3d.layers.similarity import block_rows
+from merge3d.merge.plan import group_sum
+
+ROUND_SHARE = 0.2  # of the clusters, how many join another in one round
+
+
+def agglomerate(x: Tensor, weight: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Cluster each of B sets of points `x` [B, T, C], which have positive `weight` [B, T].
+
+    Returns each point's cluster [B, T], and the `count` weighted centres [B, count, C].
+    """
+    batch = len(x)
+    cluster = torch.arange(x.shape[1], device=x.device).expand(batch, -1)
+    while (length := x.shape[1]) > count:
+        # As in ToMe, even clusters propose to odd ones, and the cheapest proposals go ahead.
+        leaving = min(length - count, max(1, int(length * ROUND_SHARE)))
+        cost, partner = _cheapest(x[:, ::2], weight[:, ::2], x[:, 1::2], weight[:, 1::2])
+        chosen = cost.argsort(stable=True)[:, :leaving]
+        stays = torch.ones_like(weight, dtype=torch.bool).scatter_(1, 2 * chosen, False)
+        index = stays.cumsum(1) - 1
+        index.scatter_(1, 2 * chosen, index.gather(1, 2 * partner.gather(1, chosen) + 1))
+        cluster = index.gather(1, cluster)
+
+        left = length - leaving
+        flat = (index + left * torch.arange(batch, device=x.device)[:, None]).flatten()
+        sums = group_sum(x.flatten(0, 1), flat, batch * left, weight.flatten())
+        totals = group_sum(weight.reshape(-1, 1), flat, batch * left)
+        x, weight = (sums / totals).view(batch, left, -1), totals.view(batch, left)
+    return cluster, x
+
+
+def nearest(points: Tensor, targets: Tensor) -> Tensor:
+    """For each of `points` [N, C], the index of the closest of `targets` [K, C]."""
+    blocks = points.split(block_rows(points, len(targets)))
+    return torch.cat([_squared_distances(x[None], targets[None])[0].min(1).indices for x in blocks])
+
+
+def _squared_distances(a: Tensor, b: Tensor) -> Tensor:
+    """[B, I, C] and [B, J, C] to [B, I, J]."""
+    dots = dot_rows(a[0], b[0])[None] if len(a) == 1 else a @ b.mT
+    return dots.mul_(-2).add_(a.square().sum(-1)[:, :, None]).add_(b.square().sum(-1)[:, None])
+
+
+def _cheapest(a: Tensor, weight_a: Tensor, b: Tensor, weight_b: Tensor) -> tuple[Tensor, Tensor]:
+    """For each of `a`, the least growth in squared error from joining one of `b`, and which."""
+    b, rows = b.contiguous(), block_rows(a, len(b) * b.shape[1])
+    best = [
+        _squared_distances(some, b).div_(1 / weight[:, :, None] + 1 / weight_b[:, None]).min(-1)
+        for some, weight in zip(a.split(rows, 1), weight_a.split(rows, 1), strict=True)
+    ]
+    return torch.cat([x.values for x in best], 1), torch.cat([x.indices for x in best], 1)

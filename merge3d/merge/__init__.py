@@ -1,0 +1,1 @@
+"""A scene's signals to K tokens."""

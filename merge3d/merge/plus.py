@@ -1,0 +1,45 @@
+"""`merge3d-plus`: K clusters that cover the scene, each replaced by a weighted blend."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from merge3d.layers.clusters import agglomerate, nearest
+from merge3d.layers.linear import dot_rows
+from merge3d.layers.similarity import block_rows
+from merge3d.merge.plan import Plan, deviations
+from merge3d.merge.signals import Signals
+
+SKETCH = 256  # channels that stand for each kind of feature in comparisons
+LATENESS = 3.0  # the squared distance from its centre that a target may trade for coming last
+GEOMETRY = 3.0  # how much a 3D difference counts when a token joins a target; a semantic one is 1
+
+
+def cover(signals: Signals, count: int) -> Plan:
+    """Cluster by meaning and geometry, take a target from each cluster, and regroup around them."""
+    # Tokens that stand out from the scene are costly to blur, so they get smaller clusters.
+    weight = deviations(signals.fused)[1].square()
+    weight = (weight / weight.mean()).nan_to_num(1).clamp_min(1e-6)
+    points = torch.cat([_sketch(signals.fused), _sketch(signals.features_3d)], dim=1)
+    (cluster,), (centres,) = agglomerate(points[None], weight[None], count)
+
+    # Each target is typical of its cluster, and late in the prompt, where it sways answers more.
+    lateness = torch.linspace(0, LATENESS, len(points), device=points.device)
+    order = (centres[cluster].sub_(points).square_().sum(1) - lateness).argsort(stable=True)
+    sizes = cluster.bincount()
+    kept = order[cluster[order].argsort(stable=True)][sizes.cumsum(0) - sizes].sort().values
+
+    # Clustering lumps light tokens together from all over the scene. This sends each to a near one.
+    points[:, SKETCH:] *= GEOMETRY**0.5
+    assignment = nearest(points, points[kept])
+    assignment[kept] = torch.arange(count, device=kept.device)
+    return Plan(kept, assignment, weight)
+
+
+def _sketch(features: Tensor) -> Tensor:
+    """Directions from the scene's mean, through a fixed random projection."""
+    seeded = torch.Generator().manual_seed(0)
+    basis = torch.randn(SKETCH, features.shape[1], generator=seeded).to(features.device)
+    blocks = features.split(block_rows(features, features.shape[1]))
+    sketch = torch.cat([dot_rows(block.float(), basis) for block in blocks])
+    return F.normalize(sketch - sketch.mean(0), dim=1)

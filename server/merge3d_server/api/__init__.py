@@ -1,0 +1,1 @@
+"""The API process: routes, guards, stored scenes and the playground."""

@@ -1,0 +1,111 @@
+"""What the plugin does to vLLM's FastAPI app."""
+
+from argparse import Namespace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import FileResponse
+from PIL import Image
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
+from vllm import envs
+from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
+from vllm.v1.metrics.prometheus import get_prometheus_registry
+
+from merge3d.terms import InputError
+from merge3d_server import MODE
+from merge3d_server.api import chat, scenes
+from merge3d_server.api.errors import error_response
+from merge3d_server.api.guard import Guard
+from merge3d_server.api.intake import UnknownSceneError
+from merge3d_server.api.metrics import Metrics
+from merge3d_server.api.shutdown import drain_on_signals
+from merge3d_server.settings import Settings
+
+# vLLM's other routes would ignore the options, skip the checks on frames, or change the engine.
+KEPT_ROUTES = {
+    *("/health", "/version", "/load", "/v1/models", "/detokenize"),
+    *("/v1/responses/{response_id}", "/v1/responses/{response_id}/cancel"),
+    *("/docs", "/openapi.json", "/static"),
+}
+PLAYGROUND = Path(__file__).with_name("playground")
+PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+class Endpoints:
+    name = MODE
+    required_tasks = ("generate",)
+
+    def attach_router(self, app: FastAPI) -> None:
+        self._app = app
+        app.title = "Merge3D server"
+        # vLLM adds its own handlers after this call, and builds the stack before `init_state`.
+        app.build_middleware_stack = partial(_guarded_stack, app)  # type: ignore[method-assign]
+        app.router.routes[:] = [r for r in app.routes if getattr(r, "path", "") in KEPT_ROUTES]
+        app.include_router(chat.router)
+        app.include_router(scenes.router)
+        app.get("/metrics", response_class=Response)(_metrics)
+        for file in PLAYGROUND.iterdir():
+            path = "/" if file.name == "index.html" else f"/{file.name}"
+            app.add_route(path, partial(_page, file))
+
+    async def init_state(self, engine_client: Any, state: Any, args: Namespace) -> None:
+        torch.set_num_threads(1)  # frames are resized side by side, one thread each
+        Image.MAX_IMAGE_PIXELS = Settings.of(engine_client.model_config).max_frame_pixels
+        state.intake = engine_client.renderer.intake
+        state.metrics = Metrics(engine_client, state.intake)
+        get_prometheus_registry().register(state.metrics)
+        drain_on_signals(self._app, args.shutdown_timeout)
+
+
+def _guarded_stack(app: FastAPI) -> ASGIApp:
+    """The app's middleware and error handlers, with ours in place of vLLM's."""
+    args = app.state.args
+    settings = Settings.model_validate_json(args.hf_overrides.get("merge3d", "{}"))
+    app.exception_handlers |= {
+        InputError: lambda _, error: error_response(400, str(error)),
+        UnknownSceneError: lambda _, error: error_response(404, str(error)),
+        HTTPException: lambda _, error: error_response(error.status_code, error.detail),
+        RequestValidationError: _invalid,
+    }
+    replaced = AuthenticationMiddleware, Guard
+    app.user_middleware[:] = [entry for entry in app.user_middleware if entry.cls not in replaced]
+    # Inside CORS, which answers a browser's preflight without a key.
+    cors = [entry.cls is CORSMiddleware for entry in app.user_middleware].index(True)
+    app.user_middleware.insert(cors + 1, Middleware(Guard, api_keys(args), settings))
+    return FastAPI.build_middleware_stack(app)
+
+
+def api_keys(args: Namespace) -> list[str]:
+    return [key for key in args.api_key or [envs.VLLM_API_KEY] if key]
+
+
+async def _page(file: Path, request: Request) -> Response:
+    return FileResponse(file, headers=PAGE_HEADERS)
+
+
+async def _metrics(request: Request) -> Response:
+    """Prometheus metrics: vLLM's, and those that start with `merge3d_`."""
+    await request.app.state.metrics.refresh()
+    return Response(generate_latest(get_prometheus_registry()), media_type=CONTENT_TYPE_LATEST)
+
+
+def _invalid(request: Request, invalid: RequestValidationError) -> Response:
+    """One line per fault. vLLM's report would echo the input, frames and all."""
+    faults = []
+    for fault in invalid.errors()[:5]:
+        cause = fault.get("ctx", {}).get("error")
+        where = ".".join(str(step) for step in fault["loc"][1:] if "[" not in str(step))
+        own = isinstance(cause, InputError)
+        faults.append(str(cause) if own else f"{where or 'body':.80}: {fault['msg']:.300}")
+    return error_response(400, "; ".join(faults))

@@ -1,0 +1,128 @@
+"""vLLM's chat and responses routes with the `merge3d` field, and /v1/ask on top of them."""
+
+from collections.abc import Awaitable, Callable
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, File, Request, Response, UploadFile
+from pydantic import BaseModel, Field
+from vllm.entrypoints.openai.chat_completion.api_router import create_chat_completion
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.entrypoints.openai.responses.api_router import create_responses
+from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
+from vllm.entrypoints.serve.tokenize import api_router as tokenization
+from vllm.entrypoints.serve.tokenize.protocol import TokenizeChatRequest, TokenizeCompletionRequest
+from vllm.entrypoints.serve.utils.api_utils import validate_json_request
+
+from merge3d.options import Options
+from merge3d.terms import InputError
+from merge3d_server.api.errors import ERRORS
+from merge3d_server.api.renderer import token_counts
+
+router = APIRouter(responses=ERRORS)
+_STREAM: dict[int | str, Any] = {200: {"content": {"text/event-stream": {}}}}
+_JSON_ROUTE: dict[str, Any] = {
+    "dependencies": [Depends(validate_json_request)],
+    "responses": _STREAM,
+}
+
+
+class _WithOptions(BaseModel):
+    merge3d: Options | None = Field(
+        default=None, description="Options that are left out take the server's defaults."
+    )
+
+
+class ChatRequest(ChatCompletionRequest, _WithOptions):
+    pass
+
+
+class SceneResponsesRequest(ResponsesRequest, _WithOptions):
+    pass
+
+
+class TokenizeRequest(TokenizeChatRequest, _WithOptions):
+    pass
+
+
+class AskForm(Options):
+    frames: list[UploadFile] = Field(min_length=1, description="Images in order, or one video.")
+    question: str = Field(min_length=1)
+    stream: bool = False
+    max_tokens: int | None = Field(default=None, gt=0)
+    temperature: float | None = Field(default=None, ge=0, le=2)
+
+
+@router.post("/v1/chat/completions", **_JSON_ROUTE)
+async def chat_completions(request: ChatRequest, raw_request: Request) -> Response:
+    """OpenAI's chat completions. All `image_url` and `video_url` parts form one scene."""
+    return await _answer(create_chat_completion, request, raw_request)
+
+
+@router.post("/v1/responses", **_JSON_ROUTE)
+async def responses(request: SceneResponsesRequest, raw_request: Request) -> Response:
+    """OpenAI's responses. All `input_image` parts form one scene."""
+    return await _answer(create_responses, request, raw_request)
+
+
+@router.post("/v1/ask", responses=_STREAM)
+async def ask(form: Annotated[AskForm, File()], raw_request: Request) -> Response:
+    """Upload frames with a question, and get a chat completion or its stream."""
+    request = ChatRequest(
+        messages=[],
+        stream=form.stream,
+        stream_options={"include_usage": True} if form.stream else None,
+        max_completion_tokens=form.max_tokens,
+        temperature=form.temperature,
+        merge3d=Options.parse(form.only(await raw_request.form())),
+    )
+    parts = [{"type": "image_url", "image_url": file} for file in form.frames]
+    request.messages = [{"role": "user", "content": [*parts, form.question]}]
+    return await _answer(create_chat_completion, request, raw_request)
+
+
+@router.post("/tokenize", dependencies=_JSON_ROUTE["dependencies"])
+async def tokenize(
+    request: TokenizeRequest | TokenizeCompletionRequest, raw_request: Request
+) -> Response:
+    """The merged prompt's tokens, with no encoder run."""
+    if isinstance(request, TokenizeRequest):
+        _gather_options(request, raw_request)
+    return await tokenization.tokenize(request, raw_request) or Response(status_code=499)
+
+
+async def _answer(
+    route: Callable[..., Awaitable[Response | None]], request: Any, raw_request: Request
+) -> Response:
+    _gather_options(request, raw_request)
+    counts: dict[str, int] = {}
+    token_counts.set(counts)
+    response = await route(request, raw_request)
+    if response is None:  # the client hung up
+        return Response(status_code=499)
+    if response.status_code == 200:
+        for moment, count in counts.items():
+            response.headers[f"X-Visual-Tokens-{moment}"] = str(count)
+            raw_request.app.state.intake.reader.stats.add(f"visual_tokens_{moment}", count)
+    return response
+
+
+def _gather_options(request: Any, raw_request: Request) -> None:
+    """Move the options to where the renderer reads them. None may be lost or contradicted."""
+    for name in request.model_extra or ():
+        if name in Options.model_fields or name.lower().replace("_", "") == "merge3d":
+            raise InputError(
+                f'{name} is misplaced: send options as "merge3d": {{"retention": ...}}'
+            )
+    template_kwargs = request.chat_template_kwargs or {}
+    places = [request.merge3d or {}, template_kwargs.get("merge3d", {})]
+    served = raw_request.app.state.openai_serving_models.is_base_model
+    name, _, suffix = (request.model or "").rpartition("@")
+    if name and served(name) and not served(request.model):
+        request.model = name
+        places.append(dict(zip(("retention", "method"), suffix.split(":", 1), strict=False)))
+    options: dict[str, Any] = {}
+    for place in places:
+        for option, value in Options.parse(place).given().items():
+            if options.setdefault(option, value) != value:
+                raise InputError(f"{option} is given twice, as {options[option]} and {value}")
+    request.chat_template_kwargs = template_kwargs | {"merge3d": options}

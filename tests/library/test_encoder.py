@@ -1,0 +1,110 @@
+"""Caching, and merging inside the encoders."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from merge3d.encoder import Encoder
+from merge3d.layers.patches import PatchGroups
+from merge3d.options import Options
+from tests.support.calls import A, B, C
+
+
+@pytest.fixture
+def encoder(tiny_encoder):
+    return Encoder(tiny_encoder.backbone)
+
+
+def counts(encoder):
+    totals = encoder.stats.totals()
+    return totals["frames_encoded"], totals["scenes_encoded"]
+
+
+def test_another_ratio_or_method_runs_no_encoder(encoder):
+    encoder([A, B])
+    for method in ("merge3d", "visionzip-2d", "randomzip", "merge3d-plus"):
+        encoder([A, B], retention=0.2, method=method)
+    assert counts(encoder) == (2, 1)
+
+
+def test_3d_scores_are_computed_on_demand_and_once(encoder):
+    assert encoder.signals(encoder.read([A, B]), Options(retention=0.2)).score_3d is None
+    for retention in (0.2, 0.1):
+        encoder([A, B], retention=retention, method="visionzip-3d")
+    assert counts(encoder) == (2, 2)
+
+
+def test_a_sliding_window_encodes_only_the_new_frame(encoder):
+    encoder([A, B])
+    slid = encoder([B, C], retention=0.3)
+    assert counts(encoder) == (3, 2)
+    assert torch.equal(slid.tokens, Encoder(encoder.backbone, 0)([B, C], retention=0.3).tokens)
+
+
+def test_the_cache_keeps_to_its_cap(tiny_encoder):
+    encoder = Encoder(tiny_encoder.backbone, cache_bytes=3_000_000)
+    for frames in ([A], [B], [C], [A, B, C]):
+        encoder(frames)
+        assert 0 < encoder.cache.nbytes <= 3_000_000
+    assert counts(encoder)[0] > 3
+
+
+def test_encoder_retention_is_part_of_the_key(encoder):
+    exact, coarse = encoder([A, B]).tokens, encoder([A, B], encoder_retention=0.4).tokens
+    assert counts(encoder) == (4, 2)
+    assert torch.equal(encoder([A, B]).tokens, exact)
+    fine = encoder([A, B], encoder_retention=0.99).tokens
+    assert 0 < (fine - exact).norm() < (coarse - exact).norm() / 3
+
+
+def test_frames_in_a_batch_do_not_affect_each_other(encoder):
+    """A GPU encodes several frames at once."""
+    pixels, backbone = encoder.read([A, B]).pixels, encoder.backbone
+    with torch.inference_mode():
+        for retention in (1, 0.5):
+            both, one = (backbone.encode_2d(x, retention) for x in (pixels, pixels[1:]))
+            torch.testing.assert_close(
+                vars(both.map(lambda x: x[1:])), vars(one), atol=1e-4, rtol=0
+            )
+            both, one = (backbone.embed_3d(x, retention) for x in (pixels, pixels[1:]))
+            torch.testing.assert_close(both[1:], one, atol=1e-4, rtol=0)
+
+
+def test_patch_groups_at_1_do_nothing():
+    x, y = torch.randn(2, 2, 30, 8)
+    groups = PatchGroups(x, 1, special=5)
+    assert groups.size is None
+    assert groups.pool(x) is x
+    assert groups.restore(x, y) is y
+
+
+@given(patches=st.integers(2, 80), percent=st.integers(1, 99), special=st.sampled_from([0, 1, 5]))
+def test_patch_groups_are_a_partition(patches, percent, special):
+    x = torch.randn(2, special + patches, 8, generator=torch.Generator().manual_seed(patches))
+    groups = PatchGroups(x, percent / 100, special)
+    count = special + max(1, patches * percent // 100)
+    member = groups.spread(torch.arange(count).expand(2, -1))
+    for frame in range(2):
+        means = torch.stack([x[frame, member[frame] == i].mean(0) for i in range(count)])
+        torch.testing.assert_close(groups.pool(x)[frame], means)
+        assert member[frame].bincount().tolist() == groups.size[frame].tolist()
+    assert (groups.size[:, :special] == 1).all()
+    torch.testing.assert_close(groups.restore(x, groups.pool(x) + 1), x + 1)
+
+
+def test_equal_patches_are_grouped_first():
+    x = torch.randn(1, 20, 16, generator=torch.Generator().manual_seed(0)).repeat_interleave(2, 1)
+    groups = PatchGroups(x, 0.75)
+    torch.testing.assert_close(groups.spread(groups.pool(x)), x)
+
+
+@pytest.mark.parametrize(
+    ("module", "absent"), [("merge3d.encoder", "vllm"), ("merge3d.cli", "torch")]
+)
+def test_imports_run_one_way(module, absent):
+    code = f"import sys, {module}; sys.exit({absent!r} in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

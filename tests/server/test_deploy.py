@@ -1,0 +1,105 @@
+"""The compose files, and the real balancer on its shipped configuration."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import httpx
+import pytest
+
+from merge3d import models
+from merge3d_client import Client
+from tests.server.test_operation import ENDLESS, until
+from tests.support.calls import A
+from tests.support.servers import MERGE3D, Server, free_port
+
+DOCKER = Path(__file__).parents[2] / "docker"
+
+
+@pytest.mark.parametrize(
+    ("file", "model", "gpus"),
+    [
+        ("compose.yaml", models.VGLLM, 1),
+        ("compose.cpu.yaml", models.SMOLVLM, 0),
+        ("compose.replicas.yaml", models.VGLLM, 2),
+    ],
+)
+def test_compose_files(program, file, model, gpus):
+    def config(key):
+        command = [program("docker-compose"), "-f", DOCKER / file, "config", "--format", "json"]
+        env = os.environ | {"MERGE3D_API_KEY": key}
+        return subprocess.run(command, env=env, capture_output=True, text=True)
+
+    assert "set MERGE3D_API_KEY" in config("").stderr
+    servers = [s for s in json.loads(config("secret").stdout)["services"].values() if "build" in s]
+    assert sum("deploy" in server for server in servers) == gpus
+    for server in servers:
+        assert (server["command"], server["environment"]["VLLM_API_KEY"]) == ([model], "secret")
+        assert (server["restart"], server["volumes"][0]["target"]) == ("unless-stopped", "/cache")
+        dockerfile = Path(server["build"]["context"], "Dockerfile").read_text()
+        assert f":v0.32.0 AS {server['build']['target']}" in dockerfile
+
+
+def test_the_containers_health_check(tiny):
+    def check(port):
+        return subprocess.run(
+            [sys.executable, DOCKER / "health.py", str(port)], capture_output=True
+        )
+
+    assert (check(tiny.port).returncode, check(free_port()).returncode) == (0, 1)
+
+
+def test_two_replicas_behind_the_balancer(program, tiny, tiny_path):
+    haproxy, url = program("haproxy"), f"http://127.0.0.1:{(port := free_port())}"
+    with ExitStack() as stack:
+        second = stack.enter_context(Server([MERGE3D, "serve", tiny_path], key=tiny.key))
+        addresses = {"LISTEN": port, "REPLICA_0": tiny.port, "REPLICA_1": second.port}
+        env = {name: f"127.0.0.1:{number}" for name, number in addresses.items()}
+        balancer = stack.enter_context(
+            subprocess.Popen([haproxy, "-f", DOCKER / "haproxy.cfg"], env=env)
+        )
+        stack.callback(balancer.terminate)
+        until(
+            lambda: (
+                subprocess.run([sys.executable, DOCKER / "health.py", str(port)]).returncode == 0
+            )
+        )
+
+        # Affinity: no scene is ever uploaded twice, and both replicas get some.
+        client = Client(url, tiny.key, max_retries=0)
+        scenes = [client.scene(A) for _ in range(20)]
+
+        def ask(scene):
+            return scene.ask("?", max_tokens=3, temperature=0, retention=0.1).read()
+
+        answers = set(map(ask, scenes))
+        ids = [scene.id for scene in scenes]
+        assert len(answers | set(map(ask, scenes))) == 1
+        assert ids == [scene.id for scene in scenes]
+        doomed = [s for s in scenes if second.http.get(f"/v1/scenes/{s.id}/merge").is_success]
+        safe = [scene for scene in scenes if scene not in doomed]
+        assert doomed and safe
+
+        # A stream on each replica: the first tokens arrive while it is still running.
+        def stream(scene, max_tokens):
+            headers = scene._headers | {"Authorization": f"Bearer {tiny.key}"}
+            body = ENDLESS | {"max_tokens": max_tokens}
+            request = httpx.stream("POST", f"{url}/v1/chat/completions", json=body, headers=headers)
+            lines = stack.enter_context(request).iter_lines()
+            assert next(lines).startswith("data: ")
+            return lines
+
+        served = tiny.metrics()["merge3d_visual_tokens_before_total"]
+        lost, survivor = stream(doomed[0], 20000), stream(safe[0], 300)
+        assert second.metrics()["vllm:num_requests_running"] == 1
+        second.kill()
+        with pytest.raises(httpx.TransportError):
+            list(lost)
+        assert "data: [DONE]" in list(survivor)
+        assert tiny.metrics()["merge3d_visual_tokens_before_total"] == served + 252  # no replay
+
+        assert set(map(ask, doomed + safe)) == answers
+        assert all((scene.id in ids) == (scene in safe) for scene in scenes)

@@ -1,0 +1,109 @@
+"""Limits, hang-ups and shutdown, on servers of their own."""
+
+import time
+from contextlib import ExitStack
+
+import psutil
+import pytest
+from safetensors.torch import load_file, save_file
+
+from merge3d_client import Client
+from tests.support.calls import A, B, C, assert_error, post_chat, post_files, store, user
+from tests.support.samples import part
+from tests.support.servers import MERGE3D, Server
+
+ENDLESS = {"messages": [user(A, "Go on.")], "stream": True, "max_tokens": 20000, "ignore_eos": True}
+
+
+def until(condition):
+    for _ in range(600):
+        if condition():
+            return
+        time.sleep(0.1)
+    pytest.fail("the condition never came true")
+
+
+def gone(processes):
+    def ended(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(ended, processes))
+
+
+@pytest.fixture(scope="module")
+def small(checkpoint):
+    """Low limits, other defaults, and a checkpoint that leaves its tied head out."""
+    file = checkpoint() / "model.safetensors"
+    save_file({k: v.clone() for k, v in load_file(file).items() if k != "lm_head.weight"}, file)
+    flags = ["--max-requests", 3, "--max-body-mb", 1, "--scene-store-mb", 1, "--retention", 0.5]
+    flags += ["--allowed-local-media-path", A.parent, "--dtype", "float32"]
+    with Server([MERGE3D, "serve", file.parent, *flags]) as server:
+        yield server
+
+
+def test_the_servers_retention_is_the_default_on_every_route(small):
+    responses = [
+        post_chat(small, part(A.as_uri())),
+        post_chat(small, A, method="randomzip"),
+        post_files(small, "/v1/ask", [A], question="?", max_tokens=1),
+    ]
+    assert [response.headers["X-Visual-Tokens-After"] for response in responses] == ["126"] * 3
+    assert len(small.http.get(f"/v1/scenes/{store(small, A)['id']}/merge").json()["kept"]) == 126
+    assert post_chat(small, A, retention=1).headers["X-Visual-Tokens-After"] == "252"
+
+
+def test_a_body_of_unstated_length_is_cut_off_at_the_limit(small):
+    chunks, headers = (b" " * 2**16 for _ in range(17)), {"Content-Type": "application/json"}
+    assert_error(
+        small.http.post("/v1/chat/completions", content=chunks, headers=headers), 413, "1 MB"
+    )
+
+
+def test_the_client_uploads_an_evicted_scene_again(small):
+    scene = Client(small.url).scene(A)
+    answer, first = scene.ask("?", max_tokens=4, temperature=0).read(), scene.id
+    store(small, B)
+    assert_error(small.http.get(f"/v1/scenes/{first}/merge"), 404, "evicted")
+    assert scene.ask("?", max_tokens=4, temperature=0).read() == answer
+    assert scene.id != first
+    assert_error(post_files(small, "/v1/scenes", [A, B, C]), 400, "1 MB")
+
+
+def test_a_full_queue_answers_503_and_hanging_up_frees_it(small):
+    before = small.metrics()["vllm:generation_tokens_total"]
+    with ExitStack() as streams:
+        for _ in range(3):
+            streams.enter_context(small.http.stream("POST", "/v1/chat/completions", json=ENDLESS))
+        refused = post_chat(small, A)
+        assert_error(refused, 503, "3 requests")
+        assert refused.headers["Retry-After"] == "1"
+        assert small.healthy()
+    until(lambda: post_chat(small, A).status_code == 200)
+    until(lambda: small.metrics()["vllm:num_requests_running"] == 0)
+    assert small.metrics()["vllm:generation_tokens_total"] - before < ENDLESS["max_tokens"]
+
+
+def test_sigterm_finishes_running_streams_and_leaves_no_worker(small):
+    """The last test on this server."""
+    processes, body = small.processes(), ENDLESS | {"max_tokens": 2500}
+    with small.http.stream("POST", "/v1/chat/completions", json=body) as response:
+        lines = response.iter_lines()
+        next(lines)
+        small.process.terminate()
+        until(lambda: not small.healthy())
+        *_, last, done = filter(None, lines)
+    assert '"finish_reason":"length"' in last and done == "data: [DONE]"
+    assert small.process.wait(60) == 0
+    until(lambda: gone(processes))
+
+
+def test_a_dead_engine_turns_health_red_and_exits_non_zero(tiny_path):
+    with Server([MERGE3D, "serve", tiny_path]) as server:
+        processes = server.processes()
+        next(process for process in processes if "Engine" in process.name()).kill()
+        until(lambda: not server.healthy())
+        assert server.process.wait(60) != 0
+        until(lambda: gone(processes))

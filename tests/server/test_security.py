@@ -1,0 +1,125 @@
+"""Closed by default. Every URL here points at a listener that the test itself has started."""
+
+import logging
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import httpx
+import psutil
+import pytest
+
+from merge3d.terms import InputError
+from merge3d_server import register
+from merge3d_server.api.urls import Urls
+from tests.support.calls import QUESTION, A, assert_error, post_chat
+from tests.support.samples import part
+
+
+@pytest.fixture
+def host():
+    """Serves a frame at /frame and a redirect to it at /moved, and lists what was asked for."""
+    asked = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            self.send_response(302 if self.path == "/moved" else 200)
+            self.send_header("Location", "/frame")
+            self.end_headers()
+            self.wfile.write(A.read_bytes())
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        yield f"http://127.0.0.1:{server.server_port}", asked
+        server.shutdown()
+
+
+def test_nothing_is_fetched_by_default(either, host):
+    url, asked = host
+    for kind in ("image_url", "video_url"):
+        assert_error(post_chat(either, part(f"{url}/frame", kind)), 400, "not allowed")
+        assert_error(post_chat(either, part(A.as_uri(), kind)), 400, "--allowed-local-media-path")
+    image = {"role": "user", "content": [{"type": "input_image", "image_url": f"{url}/frame"}]}
+    assert_error(either.http.post("/v1/responses", json={"input": [image]}), 400, "not allowed")
+    post_chat(either, {"type": "text", "text": "?", "uuid": "u", "image_url": {"url": f"{url}/x"}})
+    assert asked == []
+
+
+def test_an_allowed_host_is_fetched_but_its_redirects_are_not_followed(host):
+    url, asked = host
+    urls = Urls(["127.0.0.1"], "")
+    assert b"".join(urls.chunks(f"{url}/frame")) == A.read_bytes()
+    with pytest.raises(InputError, match="redirects"):
+        list(urls.chunks(f"{url}/moved"))
+    with pytest.raises(InputError, match="not allowed"):
+        list(urls.chunks(f"{url}/frame".replace("127.0.0.1", "127.0.0.1@localhost")))
+    assert asked == ["/frame", "/moved"]
+
+
+def test_only_files_under_the_allowed_folder_are_read(tmp_path):
+    (allowed := tmp_path / "allowed").mkdir()
+    (allowed / "a b.png").write_bytes(b"inside")
+    (tmp_path / "outside.png").write_bytes(b"outside")
+    (allowed / "link.png").symlink_to(tmp_path / "outside.png")
+    urls = Urls([], str(allowed))
+    assert b"".join(urls.chunks((allowed / "a b.png").as_uri())) == b"inside"
+    for name in ("../outside.png", "link.png"):
+        with pytest.raises(InputError, match="allowed only"):
+            list(urls.chunks(f"{allowed.as_uri()}/{name}"))
+
+
+def test_the_key_covers_all_but_health_and_the_playground(tiny):
+    paths = [
+        *tiny.http.get("/openapi.json").json()["paths"],
+        "/invocations",
+        "/docs",
+        "/openapi.json",
+    ]
+    assert {"/tokenize", "/metrics", "/v1/ask"} < set(paths)
+    for headers in ({}, {"Authorization": "Bearer wrong"}):
+        with httpx.Client(base_url=tiny.url, headers=headers) as anonymous:
+            for path in set(paths) - {"/health"}:
+                for method in ("GET", "POST", "DELETE", "OPTIONS"):
+                    assert_error(anonymous.request(method, path), 401, "API key")
+            for path in ("/health", "/", "/playground.js", "/drawing.js", "/playground.css"):
+                assert anonymous.get(path).status_code == 200
+    assert tiny.http.post("/invocations", json={}).status_code == 404
+
+
+def test_other_sites_cannot_read_answers(tiny):
+    response = tiny.http.get("/v1/models", headers={"Origin": "https://elsewhere.example"})
+    assert "access-control-allow-origin" not in response.headers
+
+
+def test_it_listens_on_loopback_and_sends_no_statistics(tiny):
+    sockets = [c for process in tiny.processes() for c in process.net_connections()]
+    assert {c.laddr.ip for c in sockets if c.status == psutil.CONN_LISTEN} <= {"127.0.0.1", "::1"}
+    assert tiny.processes()[1].environ()["VLLM_NO_USAGE_STATS"] == "1"
+
+
+def test_vllm_does_not_log_the_inputs_of_a_failed_step():
+    from vllm.logging_utils import dump_input
+
+    register()
+    assert not dump_input.logger.filter(logging.makeLogRecord({}))
+
+
+def test_the_log_holds_no_frames_questions_or_keys(tiny):
+    post_chat(tiny, A, "private words")
+    post_chat(tiny, A, "private words", retention=9)
+    post_chat(tiny, A, {"type": "text", "text": None, "note": "private words"})
+    frame = part(A)["image_url"]["url"][200:240]
+    assert "/v1/chat/completions" in tiny.log()
+    assert not [
+        secret for secret in ("private words", QUESTION, frame, tiny.key) if secret in tiny.log()
+    ]
+
+
+def test_an_oversized_body_is_refused_from_its_header(either):
+    with socket.create_connection(("127.0.0.1", either.port), timeout=30) as connection:
+        connection.sendall(
+            f"POST /v1/ask HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {either.key}\r\n"
+            f"Content-Length: {3 * 2**30}\r\n\r\n".encode()
+        )
+        assert connection.recv(4096).startswith(b"HTTP/1.1 413")

@@ -1,0 +1,40 @@
+"""VG-LLM's parity kit: checkpoints with formula weights, and the outputs of the authors' code."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from tests.vgllm.make_checkpoint import read_manifest, state_dict, tensor, write_checkpoint
+
+__all__ = [
+    "CASES",
+    "KIT",
+    "error",
+    "expected",
+    "read_manifest",
+    "state_dict",
+    "tensor",
+    "write_checkpoint",
+]
+
+KIT = Path(__file__).parents[1] / "vgllm"
+CASES: dict[str, Any] = json.loads((KIT / "cases.json").read_text())
+
+
+def expected(case: str) -> dict[str, Tensor]:
+    return load_file(KIT / "expected" / f"{case}.safetensors")
+
+
+def error(case: str, name: str, ours: Tensor, rms: bool = False) -> float:
+    """The largest (or the root mean square) difference, over the expected root mean square."""
+    wanted = expected(case)[name]
+    if sampled := CASES[case].get("sampled", {}).get(name):
+        assert ours.numel() == torch.Size(sampled["shape"]).numel()
+        ours = ours.reshape(-1)[:: sampled["stride"]]
+    difference = ours.cpu().float().reshape(wanted.shape) - wanted
+    size = difference.square().mean().sqrt() if rms else difference.abs().max()
+    return float(size / wanted.square().mean().sqrt())
