@@ -15,12 +15,12 @@ from tqdm import tqdm
 
 from benchmarks.geometry import spread, token_points
 from benchmarks.language import Language
-from merge3d import models
+from merge3d.backbones import SmolVLM
 from merge3d.encoder import Encoder, Merged
+from merge3d.layers.groups import kept_count
 from merge3d.markdown import table
 from merge3d.media.files import evenly_spaced
-from merge3d.options import Options
-from merge3d.terms import METHODS, kept_count
+from merge3d.options import METHODS, Options
 from merge3d_client.questions import Question, frames_of, read_questions
 
 RETENTIONS = (0.3, 0.1, 0.05)
@@ -70,7 +70,7 @@ def against_fewer_frames(
     encoder: Encoder, judge: Judge, frames: list[Path]
 ) -> Iterator[dict[str, Any]]:
     """The whole frames that fit each budget, and merge3d-plus at exactly as many tokens."""
-    each = encoder.backbone.layout.tokens(encoder.backbone.layout.side)
+    each = encoder.backbone.layout.largest_scene(1).tokens
     total = each * len(frames)
     counts = {kept_count(total, retention) // each for retention in RETENTIONS} - {0}
     for count in sorted(counts, reverse=True):
@@ -107,19 +107,20 @@ def main() -> None:
     parser.add_argument("--frames", type=int, default=16, help="most images taken from a scene")
     args = parser.parse_args()
 
-    encoder = Encoder.load(models.SMOLVLM, "cpu")
+    encoder = Encoder.load(SmolVLM.checkpoint, "cpu")
     layout = encoder.backbone.layout
-    language = Language(models.SMOLVLM, layout)
+    language = Language(SmolVLM.checkpoint, layout)
     results: dict[Options, dict[str, Result]] = {o: {} for o in (Options(), *settings())}
     spreads: dict[Options, list[float]] = {options: [] for options in results}
     fewer = []
     for name, questions in read_questions(args.folder).items():
         frames = frames_of(args.folder, name, args.frames)
-        scene, points = encoder.read(frames), token_points(frames, layout.grid(layout.side))
-        judge = Judge(language, encoder.merge(scene, Options()), questions)
+        scene = encoder.read(frames)
+        points = token_points(frames, scene.grid)
+        judge = Judge(language, encoder(frames), questions)
         results[Options()][name] = judge.whole
         for options in tqdm(settings(), desc=name):
-            merged = encoder.merge(scene, options)
+            merged = encoder.merge(encoder.signals(scene, options), options)
             results[options][name] = judge(merged)
             if points is not None and options.retention < 1:
                 spreads[options].append(spread(points, merged.plan))

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 from transformers import AutoProcessor, DynamicCache, SmolVLMForConditionalGeneration
 
-from merge3d.backbones.base import Layout
+from merge3d.backbones.layout import Layout
 from merge3d.encoder import Merged
 from merge3d.layers.linear import pack_linears
+from merge3d.prompt import Prompt
+from merge3d.scene import Scene
 
 
 @dataclass(frozen=True)
@@ -32,10 +34,15 @@ class Language:
         pack_linears(self.head)
 
     def prefill(self, merged: Merged, questions: list[str]) -> Context:
-        frames = len(merged.plan.assignment) // self.layout.tokens(self.layout.side)
-        prompts = [self._prompt(frames, question) for question in questions]
-        shared = len(prompts[0]) - prompts[0][::-1].index(self.layout.frame_id)
-        prompt = self.layout.expand(prompts[0][:shared], self.layout.side).keep(merged.plan.kept)
+        scene = self.layout.largest_scene(1)
+        scene = self.layout.largest_scene(len(merged.plan.assignment) // scene.tokens)
+        prompts = [self._prompt(scene, question) for question in questions]
+        shared = int(prompts[0].visual.nonzero()[-1]) + 1
+        whole = prompts[0]
+        prompt = Prompt(
+            whole.ids[:shared], whole.visual[:shared], whole.positions[:, :shared], shared
+        )
+        prompt = prompt.keep(merged.plan.kept)
         rows = self.body.embed_tokens(prompt.ids)
         rows[prompt.visual] = merged.tokens.to(rows)
         cache = self.body(
@@ -44,7 +51,7 @@ class Language:
             attention_mask=torch.ones(1, len(rows)),  # or gaps would read as packed sequences
             use_cache=True,
         ).past_key_values
-        return Context(cache, prompt.end, [ids[shared:] for ids in prompts])
+        return Context(cache, prompt.end, [each.ids[shared:].tolist() for each in prompts])
 
     def generate(self, context: Context, max_tokens: int) -> list[list[int]]:
         """Greedy answers, each with its stop token."""
@@ -69,17 +76,16 @@ class Language:
         rows = [rows[len(ids) - 1 :] for rows, (ids, _) in zip(hidden, pairs, strict=True)]
         return self.head(torch.cat(rows)).log_softmax(-1)
 
-    def _prompt(self, frames: int, question: str) -> list[int]:
-        content = [{"type": "image"}] * frames + [{"type": "text", "text": question}]
+    def _prompt(self, scene: Scene, question: str) -> Prompt:
+        content = [{"type": "image"}] * len(scene.views) + [{"type": "text", "text": question}]
         text = self.tokenizer.apply_chat_template(
             [{"role": "user", "content": content}],
             chat_template=self.processor.chat_template,
             add_generation_prompt=True,
             tokenize=False,
         )
-        return self.layout.wrap(
-            self.tokenizer.encode(text, add_special_tokens=False), self.tokenizer
-        )
+        ids = self.tokenizer.encode(text, add_special_tokens=False)
+        return self.layout.expand(ids, scene, self.tokenizer)
 
 
 class _Branches:

@@ -12,7 +12,7 @@ from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import (
     Qwen2_5_VisionTransformerPretrainedModel,
 )
 
-from merge3d.backbones.vgllm import Geometry
+from merge3d.backbones.vgllm import vggt_parts
 from merge3d.merge.signals import Signals
 
 
@@ -36,7 +36,7 @@ class PlainEncoders:
     """transformers' own Qwen tower, and VGGT as plain functions of the checkpoint's tensors."""
 
     def __init__(self, config: Any, tensors: Mapping[str, Tensor]) -> None:
-        self._geometry, self._tensors = Geometry.of(config), tensors
+        self._geometry, self._tensors = vggt_parts(config), tensors
         self._received: list[Tensor] = []
         AttentionInterface.register("plain", lambda _, q, k, v, **__: (self._attend(q, k, v), None))
         vision = copy(config.vision_config)

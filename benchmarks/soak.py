@@ -19,7 +19,7 @@ import httpx
 from tqdm import tqdm
 
 from benchmarks.measure import MB
-from merge3d.terms import METHODS
+from merge3d.options import METHODS
 from tests.support.kit import KIT, write_checkpoint
 from tests.support.samples import part, unseen_files
 from tests.support.servers import MERGE3D, Server

@@ -17,11 +17,11 @@ from typing import Any
 
 import torch
 from matplotlib.figure import Figure
+from merge3d.models import SMOLVLM
 
 from benchmarks.peers import Ask, Chat, Command, Generate, Request, Timing
 from merge3d.markdown import table
-from merge3d.models import SMOLVLM
-from merge3d.terms import METHODS
+from merge3d.options import METHODS
 from merge3d_server.api.metrics import STAGES
 from merge3d_server.machine import cpu_environment
 from tests.support.samples import unseen_files
@@ -104,9 +104,8 @@ class Bench:
             total = self.systems[name](request).total
             spent = {key: value - before.get(key, 0) for key, value in self.ours.metrics().items()}
             own = {stage: spent[f"merge3d_stage_seconds_total:{stage}"] for stage in STAGES}
-            encoding = own["2d"] + own["3d"] + own["merge"]  # vLLM counts these as prefill
             yield {"system": name, "files": f"{frames} {kind}", **own} | {
-                "prefill": spent["vllm:request_prefill_time_seconds_sum"] - encoding,
+                "prefill": spent["vllm:request_prefill_time_seconds_sum"],
                 "generation": spent["vllm:request_decode_time_seconds_sum"],
                 "total": total,
             }

@@ -17,14 +17,15 @@ from transformers import AutoConfig
 from benchmarks import plain
 from benchmarks.measure import compare
 from merge3d.backbones.vgllm import VGLLM
+from merge3d.layers.groups import kept_count
+from merge3d.layers.steps import finish
 from merge3d.layers.weights import Weights
 from merge3d.markdown import table
 from merge3d.merge.methods import merge3d
 from merge3d.merge.plus import cover
 from merge3d.merge.signals import Signals
-from merge3d.scene import Scene
-from merge3d.terms import kept_count
-from tests.support.kit import CASES, KIT, error, read_manifest, tensor
+from merge3d.meter import Clock, ignore
+from tests.support.kit import CASES, KIT, error, pixels_of, read_manifest, tensor
 
 Row = dict[str, Any]
 # Root mean square error over the expected root mean square. Rounding alone gives about 0.01.
@@ -43,13 +44,15 @@ def load(size: str, device: torch.device, dtype: torch.dtype) -> tuple[Any, dict
     return AutoConfig.from_pretrained(folder), tensors
 
 
-def geometry(backbone: VGLLM, pixels: Tensor, retention: float, scored: bool) -> Tensor:
-    return backbone.encode_3d(backbone.embed_3d(pixels, retention), retention, scored).features
+def vggt(backbone: VGLLM, pixels: Tensor) -> Tensor:
+    return finish(backbone.geometry(finish(backbone.geometry.embed(pixels, 1)), 1, False)).features
 
 
 def fused(backbone: VGLLM, pixels: Tensor, retention: float = 1) -> Tensor:
-    semantic = backbone.encode_2d(pixels, retention).features
-    return backbone.fuse(semantic, geometry(backbone, pixels, retention, scored=True))
+    clock = Clock(backbone.device, ignore)
+    batches = (backbone.frames(some, retention, clock) for some in pixels.split(backbone.batch))
+    frames = [frame for batch in batches for frame in finish(batch)]
+    return finish(backbone.signals(frames, retention, True, clock)).fused
 
 
 def parity(device: torch.device) -> Iterator[Row]:
@@ -58,8 +61,8 @@ def parity(device: torch.device) -> Iterator[Row]:
         config.reference_frame = CASES[case]["reference_frame"]
         backbone = VGLLM(config, Weights(tensors, device, torch.bfloat16))
         images = [Image.open(KIT / frame).convert("RGB") for frame in CASES[case]["frames"]]
-        scene = Scene.of([backbone.layout.prepare(image) for image in images], "crop")
-        ours = fused(backbone, scene.pixels.to(device))
+        scene = backbone.layout.scene([backbone.layout.prepare(image) for image in images], "crop")
+        ours = fused(backbone, pixels_of(scene))
         yield {"case": case, "bfloat16 error of fused": error(case, "fused", ours, rms=True)}
 
 
@@ -69,7 +72,7 @@ def encoders(size: str, frames: int, device: torch.device, repeats: int) -> Iter
     backbone = VGLLM(config, Weights(tensors, device, dtype))
     pixels = torch.randint(256, (frames, 3, 336, 518), dtype=torch.uint8, device=device)
     calls: dict[str, Callable[[], object]] = {
-        "VGGT and its projector": partial(geometry, backbone, pixels, 1, False),
+        "VGGT and its projector": partial(vggt, backbone, pixels),
         "both encoders, with scores": partial(fused, backbone, pixels),
         "the same at encoder_retention 0.375": partial(fused, backbone, pixels, 0.375),
         "plain eager specification": partial(plain.PlainEncoders(config, tensors), pixels),

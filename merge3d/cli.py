@@ -9,8 +9,8 @@ from pathlib import Path
 import openai
 from tqdm import tqdm
 
-from merge3d.options import Options
-from merge3d.terms import METHODS, InputError
+from merge3d.errors import InputError
+from merge3d.options import METHODS, Options
 from merge3d_client import evaluate
 from merge3d_client.client import DEFAULT_URL, Client
 

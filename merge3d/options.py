@@ -1,7 +1,7 @@
 """What a request can choose. JSON bodies, forms, queries and the command line share this model."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Literal, Self, get_args
 
 from pydantic import (
     BaseModel,
@@ -14,8 +14,10 @@ from pydantic import (
     model_validator,
 )
 
-from merge3d.terms import METHODS, Fit, InputError, Method
+from merge3d.errors import InputError
 
+Method = Literal["merge3d", "visionzip-2d", "visionzip-3d", "randomzip", "merge3d-plus"]
+METHODS: tuple[Method, ...] = get_args(Method)
 _VALID = {
     "retention": "a number in (0, 1]",
     "method": f"one of {', '.join(METHODS)}",
@@ -41,7 +43,7 @@ class Options(BaseModel):
         le=1,
         description="Share of patches that go through the encoders' deep layers, in (0, 1].",
     )
-    fit: Fit = Field(
+    fit: Literal["pad", "crop"] = Field(
         default="pad",
         description="VG-LLM with portrait frames: pad keeps the whole view, crop the centre.",
     )
@@ -49,6 +51,10 @@ class Options(BaseModel):
     frame_labels: bool = Field(
         default=False, description="Put 'Frame-0: ', 'Frame-1: ', ... before the frames."
     )
+
+    @property
+    def needs_3d_scores(self) -> bool:
+        return self.method == "visionzip-3d" and self.retention < 1
 
     @model_validator(mode="before")
     @classmethod

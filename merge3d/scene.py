@@ -1,14 +1,10 @@
 """Frames at a backbone's size, and the scene that they make together."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
-from typing import Self
 
-import torch
 from torch import Tensor
-
-from merge3d.terms import Fit
+from torch.nn import functional as F
 
 
 @dataclass
@@ -28,29 +24,17 @@ class Frame:
 
 @dataclass(frozen=True)
 class Scene:
-    pixels: Tensor  # [F, 3, H, W], uint8
-    digests: tuple[str, ...]  # per frame: equal exactly when the rows of `pixels` are
+    views: tuple[Tensor, ...]  # each [3, at most `height`, W], uint8
+    digests: tuple[str, ...]  # per frame: equal exactly when `pixels` are
+    height: int
+    grid: tuple[int, int]  # rows and columns of tokens in each frame
 
     @property
-    def height(self) -> int:
-        return self.pixels.shape[2]
+    def tokens(self) -> int:
+        """N, before merging."""
+        return len(self.views) * self.grid[0] * self.grid[1]
 
-    @classmethod
-    def of(cls, frames: Sequence[Frame], fit: Fit = "pad") -> Self:
-        """Frames of one width. Lower ones are centred on white, as VGGT pads its own inputs."""
-        if fit == "crop":
-            frames = [frame.cropped or frame for frame in frames]
-        height = common_height(frames)
-        shape = (len(frames), 3, height, frames[0].pixels.shape[2])
-        pixels = torch.empty(shape, dtype=torch.uint8)
-        # NumPy copies on this thread; PyTorch would wake a thread pool beside the engine's.
-        for canvas, frame in zip(pixels.numpy(), frames, strict=True):
-            top = (height - frame.pixels.shape[1]) // 2
-            bottom = top + frame.pixels.shape[1]
-            canvas[:, :top] = canvas[:, bottom:] = 255
-            canvas[:, top:bottom] = frame.pixels.numpy()
-        return cls(pixels, tuple(f"{frame.digest}:{height}" for frame in frames))
-
-
-def common_height(frames: Sequence[Frame]) -> int:
-    return max(frame.pixels.shape[1] for frame in frames)
+    def pixels(self, index: int) -> Tensor:
+        """A frame as the encoders see it. A low one is centred on white, as VGGT pads its own."""
+        spare = self.height - self.views[index].shape[1]
+        return F.pad(self.views[index], (0, 0, spare // 2, spare - spare // 2), value=255)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from merge3d import models
+from merge3d.backbones import SmolVLM
 from merge3d.encoder import Encoder
 from tests.support.kit import KIT, write_checkpoint
 from tests.support.servers import MERGE3D, Server
@@ -60,7 +60,7 @@ def tiny(tiny_path):
 @pytest.fixture(scope="session")
 def smol():
     """The real SmolVLM2 weights."""
-    command = [MERGE3D, "serve", models.SMOLVLM, "--dtype", "float32", "--max-num-seqs", 16]
+    command = [MERGE3D, "serve", SmolVLM.checkpoint, "--dtype", "float32", "--max-num-seqs", 16]
     with Server([*command, "--max-num-batched-tokens", 100], timeout=1800) as server:
         yield server
         assert server.healthy(), server.log()[-20000:]

@@ -12,7 +12,7 @@ from benchmarks.soak import Soak
 from merge3d.merge.methods import decide
 from merge3d.options import Options
 from tests.library.test_methods import random_signals
-from tests.support.kit import CASES, KIT, error
+from tests.support.kit import CASES, KIT, error, pixels_of
 from tests.support.samples import unseen_files
 
 WITHOUT_SERVER_PACKAGES = """
@@ -27,7 +27,7 @@ runpy.run_module("benchmarks.vgllm", run_name="__main__")
 def test_the_plain_encoders_equal_the_authors(tiny_encoder):
     scene = tiny_encoder.read([KIT / frame for frame in CASES["a"]["frames"]])
     peer = plain.PlainEncoders(*vgllm.load("tiny", torch.device("cpu"), torch.float32))
-    assert error("a", "fused", peer(scene.pixels)[0]) < 2e-4
+    assert error("a", "fused", peer(pixels_of(scene))[0]) < 2e-4
 
 
 def test_the_literal_merge_equals_ours():

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
+from merge3d.errors import InputError
 from merge3d.markdown import table
 from merge3d.options import Options
-from merge3d.terms import InputError
 from merge3d_client.client import Client, Scene
 from merge3d_client.questions import Question, frames_of, read_questions
 

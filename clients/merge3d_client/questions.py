@@ -7,8 +7,8 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from merge3d.errors import InputError
 from merge3d.media.files import evenly_spaced, scene_files
-from merge3d.terms import InputError
 
 
 class Question(BaseModel):

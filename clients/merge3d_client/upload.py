@@ -9,8 +9,8 @@ from typing import IO, Any
 
 from PIL import Image
 
+from merge3d.errors import InputError
 from merge3d.media.files import scene_files
-from merge3d.terms import InputError
 
 Progress = Callable[[int, int], None]
 """Called with the bytes sent so far and their total."""

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from merge3d.layers.attention import Attention, rotate
+from merge3d.layers.encoding import Encoding
 from merge3d.layers.patches import PatchGroups
-from merge3d.merge.signals import Encoding
+from merge3d.layers.steps import Steps
 
 PATCH = 14
 HEAD_WIDTH = 64
@@ -50,8 +51,8 @@ class _SelfAttention(nn.Module):
     def forward(self, x: Tensor, rope: Tensor, attention: Attention, across: bool) -> Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (3, -1, HEAD_WIDTH)).unbind(2)  # [F, T, heads, 64]
         cos, sin = rope[:, :, None].unbind(-2)
-        q = rotate(self.q_norm(q), cos, sin, HEAD_WIDTH // 4)
-        k = rotate(self.k_norm(k), cos, sin, HEAD_WIDTH // 4)
+        q = rotate(self.q_norm(q.float()), cos, sin, HEAD_WIDTH // 4).to(v.dtype)
+        k = rotate(self.k_norm(k.float()), cos, sin, HEAD_WIDTH // 4).to(v.dtype)
         batch = 1 if across else len(x)
         q, k, v = (part.reshape(batch, -1, *part.shape[2:]).transpose(1, 2) for part in (q, k, v))
         return self.proj(attention(q, k, v).reshape(x.shape))
@@ -82,7 +83,7 @@ class Aggregator(nn.Module):
 
     def forward(
         self, patches: Tensor, columns: int, reference: int, retention: float, scored: bool
-    ) -> Encoding:
+    ) -> Steps[Encoding]:
         """DINOv2's `patches` [F, P, C] to features [F, P, 2C]. `reference` is the origin's frame.
 
         Nothing else depends on the order of frames, so this equals moving that frame to the front.
@@ -99,7 +100,9 @@ class Aggregator(nn.Module):
         attention, last = Attention(groups.size), Attention(groups.size, observe=True)
         for within, across in zip(self.frame_blocks, self.global_blocks, strict=True):
             local = within(y, rope, attention)
+            yield
             y = across(local, rope, last if across is self.global_blocks[-1] else attention)
+            yield
         seen = last.encoding(y, scored).map(groups.spread)
         features = torch.cat([groups.restore(x, local), groups.restore(x, y)], dim=-1)
         return Encoding(features, seen.key, seen.score).map(lambda x: x[:, SPECIAL:])

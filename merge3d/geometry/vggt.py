@@ -1,15 +1,23 @@
-"""VGGT's first stage is DINOv2 with registers: transformers' model, under the authors' names."""
+"""VGGT across all frames, and VG-LLM's projection of it into the language model's space."""
 
 import re
+from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Dinov2WithRegistersConfig, Dinov2WithRegistersModel
+from transformers.image_utils import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
-from merge3d.geometry.aggregator import PATCH, SPECIAL, VGGTConfig
+from merge3d.geometry.aggregator import PATCH, SPECIAL, Aggregator, VGGTConfig
 from merge3d.layers.attention import IMPLEMENTATION
+from merge3d.layers.encoding import Encoding, normalise, pool_patches
+from merge3d.layers.linear import pack_linears, widen_stream
+from merge3d.layers.patches import run_layers
+from merge3d.layers.steps import Steps
 from merge3d.layers.weights import Weights
 
+SIDE = 518
+COLUMNS = SIDE // PATCH
 # transformers' name (before and after 5.19's renaming) to the checkpoint's.
 _NAMES = {
     r"embeddings\.position_embeddings": "pos_embed",
@@ -23,14 +31,60 @@ _NAMES = {
 _QKV = re.compile(r"attention\.(?:attention\.)?([qkv])(?:uery|ey|alue|_proj)")
 
 
-def load_dino(
-    config: VGGTConfig, side: int, weights: Weights, prefix: str
-) -> Dinov2WithRegistersModel:
+@dataclass(frozen=True)
+class Parts:
+    """Where a checkpoint keeps VGGT and its projector, and how large they are."""
+
+    prefix: str
+    projector_prefix: str
+    projector_width: int
+    vggt: VGGTConfig
+    reference: int  # the frame whose camera is the origin
+
+
+class VGGT:
+    def __init__(self, parts: Parts, out_width: int, weights: Weights) -> None:
+        self.dino = load_dino(parts.vggt, weights, parts.prefix + "patch_embed.")
+        self.aggregator = weights.build(lambda: Aggregator(parts.vggt), parts.prefix)
+        sizes = 2 * parts.vggt.embed_dim, parts.projector_width, out_width
+        self.projector = weights.build(lambda: Projector(*sizes), parts.projector_prefix)
+        for module in (self.dino, self.aggregator, self.projector):
+            pack_linears(module, "gelu")
+            widen_stream(module, weights.dtype)  # as its authors have it, through autocast
+        self.reference, self._dtype = parts.reference, weights.dtype
+
+    def embed(self, pixels: Tensor, retention: float) -> Steps[Tensor]:
+        x = self.dino.embeddings(normalise(pixels, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD))
+        out = yield from run_layers(self.dino.encoder.layer, x, retention, SPECIAL)
+        return self.dino.layernorm(out.features[:, SPECIAL:]).to(self._dtype)
+
+    def __call__(self, states: Tensor, retention: float, scored: bool) -> Steps[Encoding]:
+        out = yield from self.aggregator(states, COLUMNS, self.reference, retention, scored)
+        pooled = out.map(lambda x: pool_patches(x, COLUMNS, 2))
+        return replace(pooled, features=self.projector(out.features))
+
+
+class Projector(nn.Module):
+    """Each 2x2 square of VGGT's patches to one token of the language model's width."""
+
+    def __init__(self, width: int, hidden: int, out: int) -> None:
+        super().__init__()
+        self.ln_q = nn.RMSNorm(width, eps=1e-6)
+        self.mlp = nn.Sequential(nn.Linear(4 * width, hidden), nn.GELU(), nn.Linear(hidden, out))
+
+    def forward(self, patches: Tensor) -> Tensor:
+        grid = self.ln_q(patches).unflatten(1, (-1, COLUMNS))
+        squares = grid.unfold(1, 2, 2).unfold(2, 2, 2).permute(0, 1, 2, 4, 5, 3)
+        return self.mlp(squares.flatten(3).flatten(1, 2))
+
+
+def load_dino(config: VGGTConfig, weights: Weights, prefix: str) -> Dinov2WithRegistersModel:
+    """VGGT's first stage is DINOv2 with registers: transformers' model, under other names."""
     dino = Dinov2WithRegistersConfig(
         hidden_size=config.embed_dim,
         num_hidden_layers=config.patch_embed_depth,
         num_attention_heads=config.num_heads,
-        image_size=side,
+        image_size=SIDE,
         patch_size=PATCH,
         num_register_tokens=SPECIAL - 1,
         layer_norm_eps=1e-6,

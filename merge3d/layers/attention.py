@@ -1,7 +1,6 @@
 """Fused attention that can also report keys and scores, and that weighs merged patches by size."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import AttentionInterface
 
+from merge3d.layers.encoding import Encoding
 from merge3d.layers.linear import dot_rows
-from merge3d.merge.signals import Encoding
 
 IMPLEMENTATION = "merge3d"
 """The `attn_implementation` under which transformers' layers call the active `Attention`."""
@@ -45,11 +44,11 @@ class Attention:
         score = received(q, k, self.size).view(shape) if scored else None
         return Encoding(features, k.mean(1, dtype=torch.float32).view(*shape, -1), score)
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
+    def within(self, layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """Run one of transformers' layers with this attention."""
         token = _active.set(self)
         try:
-            yield
+            return layer(x)
         finally:
             _active.reset(token)
 
@@ -57,7 +56,8 @@ class Attention:
 def received(q: Tensor, k: Tensor, size: Tensor | None = None) -> Tensor:
     """The attention map's mean over heads and queries, per patch, as [B, T] in float32.
 
-    The map is visited a few rows at a time, so memory is linear in T.
+    The map is visited a few rows at a time, so memory is linear in T. Its logits are float32, as
+    they are inside the fused kernel: rounding one of 30 to bfloat16 moves its weight by up to 6%.
     """
     batch, heads, length, width = q.shape
     size = q.new_ones(batch, length, dtype=torch.float32) if size is None else size.view(batch, -1)
@@ -69,9 +69,9 @@ def received(q: Tensor, k: Tensor, size: Tensor | None = None) -> Tensor:
     rows = max(1, tile // (maps * length))
     for first in range(0, len(q), maps):
         some = slice(first, first + maps)
-        keys, bias = k[some].contiguous(), weight[some].log()
+        keys, bias = k[some].float().contiguous(), weight[some].log()
         for start in range(0, length, rows):
-            queries = q[some, start : start + rows] * width**-0.5
+            queries = q[some, start : start + rows].float() * width**-0.5
             logits = dot_rows(queries[0], keys[0])[None] if q.is_cpu else queries @ keys.mT
             total[some] += weight[some, :, start : start + rows] @ (logits + bias).softmax(-1)
     return total.view(batch, heads, length).mean(1) / (size * size.sum(1, keepdim=True))

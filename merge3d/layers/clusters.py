@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from merge3d.layers.groups import Groups
 from merge3d.layers.linear import dot_rows
 from merge3d.layers.similarity import block_rows
-from merge3d.merge.plan import group_sum
 
 ROUND_SHARE = 0.2  # of the clusters, how many join another in one round
 
@@ -15,8 +15,7 @@ def agglomerate(x: Tensor, weight: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
     Returns each point's cluster [B, T], and the `count` weighted centres [B, count, C].
     """
-    batch = len(x)
-    cluster = torch.arange(x.shape[1], device=x.device).expand(batch, -1)
+    cluster = torch.arange(x.shape[1], device=x.device).expand(len(x), -1)
     while (length := x.shape[1]) > count:
         # As in ToMe, even clusters propose to odd ones, and the cheapest proposals go ahead.
         leaving = min(length - count, max(1, int(length * ROUND_SHARE)))
@@ -27,11 +26,9 @@ def agglomerate(x: Tensor, weight: Tensor, count: int) -> tuple[Tensor, Tensor]:
         index.scatter_(1, 2 * chosen, index.gather(1, 2 * partner.gather(1, chosen) + 1))
         cluster = index.gather(1, cluster)
 
-        left = length - leaving
-        flat = (index + left * torch.arange(batch, device=x.device)[:, None]).flatten()
-        sums = group_sum(x.flatten(0, 1), flat, batch * left, weight.flatten())
-        totals = group_sum(weight.reshape(-1, 1), flat, batch * left)
-        x, weight = (sums / totals).view(batch, left, -1), totals.view(batch, left)
+        groups = Groups(index, length - leaving)
+        totals = groups.sum(weight[..., None])
+        x, weight = groups.sum(x, weight) / totals, totals[..., 0]
     return cluster, x
 
 

@@ -45,3 +45,13 @@ def pack_linears(model: nn.Module, activation: str = "") -> None:
             if fuse:
                 slot = "activation_fn" if hasattr(parent, "activation_fn") else "activation"
                 setattr(parent, slot, nn.Identity())
+
+
+def widen_stream(model: nn.Module, dtype: torch.dtype) -> None:
+    """Matrix products stay in `dtype`. Norms and the residual stream become float32."""
+    for module in model.modules():
+        if isinstance(module, nn.Linear | nn.Conv2d | PackedLinear):
+            module.register_forward_pre_hook(lambda _, inputs: inputs[0].to(dtype))
+        else:
+            for parameter in module.parameters(recurse=False):
+                parameter.data = parameter.data.float()

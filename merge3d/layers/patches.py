@@ -8,8 +8,9 @@ from torch.nn import functional as F
 
 from merge3d.layers.attention import Attention
 from merge3d.layers.clusters import agglomerate
-from merge3d.merge.signals import Encoding
-from merge3d.terms import kept_count
+from merge3d.layers.encoding import Encoding
+from merge3d.layers.groups import Groups, kept_count
+from merge3d.layers.steps import Steps
 
 SHALLOW_LAYERS = 2
 """The layers that see every patch. Groups are formed on their output."""
@@ -35,16 +36,11 @@ class PatchGroups:
         members = self._group[:, None] == groups[:, None]  # [B, M, T]
         self.size = members.sum(-1, dtype=torch.float32)
         self._first = members.view(torch.uint8).argmax(-1)
-        self._order = self._group.argsort(stable=True)
+        self._groups = Groups(self._group, special + count)
 
     def pool(self, x: Tensor) -> Tensor:
         """Each group's mean, [B, T, C] to [B, M, C]."""
-        if self.size is None:
-            return x
-        rows = self._order + x.shape[1] * torch.arange(len(x), device=x.device)[:, None]
-        size = self.size.flatten().long()
-        means = F.embedding_bag(rows.flatten(), x.flatten(0, 1), size.cumsum(0) - size)
-        return means.unflatten(0, self.size.shape)
+        return x if self.size is None else self._groups.mean(x)
 
     def pick(self, table: Tensor) -> Tensor:
         """The entry of each group's first patch, [T, ...] to [B, M, ...]."""
@@ -52,15 +48,13 @@ class PatchGroups:
 
     def spread(self, y: Tensor) -> Tensor:
         """Each patch gets its group's entry, [B, M, ...] to [B, T, ...]."""
-        return y if self._group is None else _rows(y, self._group)
+        if self._group is None:
+            return y
+        return y[torch.arange(len(y), device=y.device)[:, None], self._group]
 
     def restore(self, x: Tensor, y: Tensor) -> Tensor:
         """Patches `x`, each moved as far as its group moved on the way from `pool(x)` to `y`."""
         return y if self.size is None else x + self.spread(y - self.pool(x))
-
-
-def _rows(x: Tensor, index: Tensor) -> Tensor:
-    return x[torch.arange(len(x), device=x.device)[:, None], index]
 
 
 def run_layers(
@@ -69,17 +63,17 @@ def run_layers(
     retention: float = 1,
     special: int = 0,
     scored: bool = False,
-) -> Encoding:
+) -> Steps[Encoding]:
     """Run transformers' layers on `x` [B, T, C]. The result is per patch, whatever was merged."""
     shallow = min(SHALLOW_LAYERS, len(layers) - 1)
-    with Attention().active():
-        for layer in layers[:shallow]:
-            x = layer(x)
+    for layer in layers[:shallow]:
+        x = Attention().within(layer, x)
+        yield
     groups = PatchGroups(x, retention, special)
     attention = Attention(groups.size, observe=True)
     y = groups.pool(x)
-    with attention.active():
-        for layer in layers[shallow:]:
-            y = layer(y)
+    for layer in layers[shallow:]:
+        y = attention.within(layer, y)
+        yield
     seen = attention.encoding(y, scored).map(groups.spread)
     return Encoding(groups.restore(x, y), seen.key, seen.score)

@@ -2,25 +2,29 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from merge3d.errors import CheckpointError
+
 M = TypeVar("M", bound=nn.Module)
 
 
-class CheckpointError(ValueError):
-    """The checkpoint cannot be served. The message says why."""
+def default_dtype(device: torch.device) -> torch.dtype:
+    if device.type != "cuda":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
 
 
-def read_checkpoint(model: str) -> dict[str, Tensor]:
+def read_checkpoint(model: str, **hub: Any) -> dict[str, Tensor]:
     """Every tensor of a folder or a hub model, mapped from disk."""
     folder = model
     if not Path(model).is_dir():
-        folder = snapshot_download(model, allow_patterns=["*.safetensors"])
+        folder = str(snapshot_download(model, allow_patterns=["*.safetensors"], **hub))
     files = sorted(Path(folder).glob("*.safetensors"))
     return {name: tensor for file in files for name, tensor in load_file(file).items()}
 

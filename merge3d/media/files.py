@@ -7,7 +7,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import TypeVar
 
-from merge3d.terms import InputError
+from merge3d.errors import InputError
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]

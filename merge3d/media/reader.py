@@ -3,6 +3,7 @@
 import io
 import os
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -13,19 +14,19 @@ import av
 from blake3 import blake3
 from PIL import Image, UnidentifiedImageError
 
-from merge3d.backbones.base import Layout
+from merge3d.backbones.layout import Layout
 from merge3d.cache import ByteCache
+from merge3d.errors import InputError
 from merge3d.media.images import FORMATS, open_image, to_rgb
 from merge3d.media.limits import Limits
 from merge3d.media.video import Video
+from merge3d.meter import Report, ignore
 from merge3d.scene import Frame
-from merge3d.stats import Stats
-from merge3d.terms import InputError
 
 Source = IO[bytes] | Sequence[Frame]
 """An image or video file, or frames that were read before."""
 
-THREADS = min(os.cpu_count() or 1, 8)
+MAX_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -41,13 +42,20 @@ class _Pending:
 class Reader:
     """Turns files into frames at a backbone's size, and remembers them by content."""
 
-    def __init__(self, layout: Layout, limits: Limits, cache_bytes: int) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        limits: Limits,
+        cache_bytes: int,
+        report: Report = ignore,
+        cores: int | None = None,
+    ) -> None:
         self.layout, self.limits = layout, limits
         self.cache: ByteCache[list[Frame]] = ByteCache(cache_bytes)
-        self.stats = Stats()
+        self._report, self._threads = report, min(cores or os.cpu_count() or 1, MAX_THREADS)
         # One reader's threads are shared by all requests, which bounds the full-size images in
-        # memory. A request uses at most THREADS of them, so a long one leaves room for others.
-        self._slots = threading.Semaphore(2 * THREADS)
+        # memory. A request uses at most half of them, so a long one leaves room for others.
+        self._slots = threading.Semaphore(2 * self._threads)
 
     def read(
         self, sources: Sequence[Source], cancelled: threading.Event | None = None
@@ -71,7 +79,7 @@ class Reader:
                 f"the frames hold {pixels:,} pixels together; "
                 f"the limit is {self.limits.max_request_pixels:,}"
             )
-        with ThreadPoolExecutor(THREADS) as pool:
+        with ThreadPoolExecutor(self._threads) as pool:
             return list(pool.map(lambda item: self._decode(item, cancelled), items))
 
     def check_count(self, frames: int) -> None:
@@ -85,7 +93,7 @@ class Reader:
             return list(source)
         key = _digest(source)
         if (known := self.cache.get(key)) is not None:
-            self.stats.add("decode_cache_hits", len(known))
+            self._report("decode_cache_hits", len(known))
             return known
         with self._blame(name):
             if source.tell() == 0:
@@ -123,10 +131,12 @@ class Reader:
             check()
             media = item.media
             images = media.frames(check) if isinstance(media, Video) else _only(media)
-            for image in self.stats.timed_items("decode", images):
-                with self.stats.timed("preprocess"):
-                    frames.append(self.layout.prepare(image))
-        self.stats.add("frames_decoded", len(frames))
+            start = time.perf_counter()
+            for image in images:
+                self._report("decode", (decoded := time.perf_counter()) - start)
+                frames.append(self.layout.prepare(image))
+                self._report("preprocess", (start := time.perf_counter()) - decoded)
+        self._report("frames_decoded", len(frames))
         self.cache.put(item.key, frames, sum(frame.nbytes for frame in frames))
         return frames
 

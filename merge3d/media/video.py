@@ -9,8 +9,8 @@ import numpy as np
 from av.container import InputContainer
 from PIL import Image
 
+from merge3d.errors import InputError
 from merge3d.media.files import evenly_spaced
-from merge3d.terms import InputError
 
 # Playlist formats would have FFmpeg open other files and URLs.
 _CONTAINERS = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "none"}

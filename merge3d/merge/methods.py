@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from merge3d.layers.groups import kept_count
 from merge3d.layers.similarity import block_rows, cosines
 from merge3d.merge.plan import Plan
 from merge3d.merge.plus import cover
 from merge3d.merge.signals import Signals
-from merge3d.terms import kept_count
 
 if TYPE_CHECKING:
     from merge3d.options import Options

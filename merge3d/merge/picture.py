@@ -5,7 +5,7 @@ import math
 import numpy as np
 from PIL import Image
 
-from merge3d.backbones.base import Layout
+from merge3d.backbones.layout import Layout
 from merge3d.merge.plan import Plan
 from merge3d.scene import Scene
 
@@ -21,10 +21,9 @@ def draw(scene: Scene, layout: Layout, plan: Plan) -> Image.Image:
 
     The frames are as the model sees them. With every token kept they are left unmarked.
     """
-    frames, _, height, _ = scene.pixels.shape
-    rows, columns = layout.grid(height)
+    frames, (rows, columns) = len(scene.views), scene.grid
     size, seen = (columns * CELL, rows * CELL), (0, 0, columns * layout.cell, rows * layout.cell)
-    views = [Image.fromarray(view.permute(1, 2, 0).numpy()) for view in scene.pixels]
+    views = [Image.fromarray(scene.pixels(i).permute(1, 2, 0).numpy()) for i in range(frames)]
     pixels = np.array([view.resize(size, box=seen) for view in views], np.float32)
 
     if len(plan.kept) < len(plan.assignment):

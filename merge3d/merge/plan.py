@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from merge3d.layers.groups import Groups
 from merge3d.layers.similarity import block_rows
 
 GAIN = 0.15  # a blend of n tokens lies n ** GAIN times as far from the scene's mean as they did
@@ -39,16 +40,16 @@ class Plan:
         if self.weight is not None:
             return self._blend(features, self.weight)
         merges = self.assignment.index_fill(0, self.kept, -1)
-        return _bags(features, merges, len(self.kept), "mean").add_(features[self.kept])
+        return Groups(merges, len(self.kept)).mean(features).add_(features[self.kept])
 
     def _blend(self, features: Tensor, weight: Tensor) -> Tensor:
         """Weighted means, moved back out: averaging pulls them towards the scene's mean."""
         centre, distance = deviations(features)
         columns = torch.stack([weight, weight * distance, torch.ones_like(weight)], dim=1)
-        total, reach, size = group_sum(columns, self.assignment, len(self.kept)).T[..., None]
+        groups = Groups(self.assignment, len(self.kept))
+        total, reach, size = groups.sum(columns).T[..., None]
         share = (weight / total[self.assignment, 0]).to(features.dtype)
-        means = group_sum(features, self.assignment, len(self.kept), share)
-        direction = F.normalize(means - centre, dim=1)
+        direction = F.normalize(groups.sum(features, share) - centre, dim=1)
         return direction.mul_(reach / total * size**GAIN).add_(centre).to(features.dtype)
 
 
@@ -57,21 +58,3 @@ def deviations(features: Tensor) -> tuple[Tensor, Tensor]:
     blocks = features.split(block_rows(features, features.shape[1]))
     centre = torch.stack([block.float().sum(0) for block in blocks]).sum(0) / len(features)
     return centre, torch.cat([(block - centre).norm(dim=1) for block in blocks]).float()
-
-
-def group_sum(rows: Tensor, group: Tensor, groups: int, weight: Tensor | None = None) -> Tensor:
-    """The sum of each group's rows, each times its `weight`."""
-    return _bags(rows, group, groups, "sum", weight)
-
-
-def _bags(
-    rows: Tensor, group: Tensor, groups: int, mode: str, weight: Tensor | None = None
-) -> Tensor:
-    """Reduce each group's rows. An empty group gives zero, and group -1 is left out.
-
-    Unlike `index_add`, this sums in a fixed order on a GPU too, so every rank gets the same result.
-    """
-    group, order = group.sort(stable=True)
-    starts = torch.searchsorted(group, torch.arange(-1, groups, device=group.device))
-    weight = None if weight is None else weight[order]
-    return F.embedding_bag(order, rows, starts, mode=mode, per_sample_weights=weight)[1:]

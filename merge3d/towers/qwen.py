@@ -3,57 +3,78 @@
 transformers' own forward calls attention once per window, and does not give out keys.
 """
 
+from copy import copy
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from transformers import PreTrainedConfig
+from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
+from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import (
+    Qwen2_5_VisionTransformerPretrainedModel,
+)
 
 from merge3d.layers.attention import Attention, rotate
+from merge3d.layers.encoding import Encoding, normalise
+from merge3d.layers.linear import pack_linears
 from merge3d.layers.patches import SHALLOW_LAYERS, PatchGroups
-from merge3d.merge.signals import Encoding
+from merge3d.layers.steps import Steps
+from merge3d.layers.weights import Weights
 
 ROPE_BASE = 10_000
 
 
-def run_tower(tower: Any, pixels: Tensor, retention: float) -> Encoding:
-    """Normalised `pixels` [F, 3, H, W], in whole tokens, to [F, T, ...] in raster order."""
-    config = tower.config
-    patch, unit = config.patch_size, config.spatial_merge_size
-    columns = pixels.shape[3] // patch
-    order, windows = _window_order(pixels.shape[2] // patch, columns, config)
-    order = order.to(pixels.device)
+class QwenTower:
+    def __init__(self, config: PreTrainedConfig, weights: Weights) -> None:
+        vision = copy(config.vision_config)
+        vision._attn_implementation = "sdpa"
+        self.model = weights.build(
+            lambda: Qwen2_5_VisionTransformerPretrainedModel(vision), "visual."
+        )
+        pack_linears(self.model)
 
-    # A still image is repeated along the convolution's time axis.
-    x = pixels.unfold(2, patch, patch).unfold(3, patch, patch).permute(0, 2, 3, 1, 4, 5)
-    x = x.flatten(1, 2)[:, order, :, None].expand(-1, -1, -1, config.temporal_patch_size, -1, -1)
-    x = F.linear(x.flatten(2), tower.patch_embed.proj.weight.flatten(1))
+    def __call__(self, pixels: Tensor, retention: float) -> Steps[Encoding]:
+        """[F, T, ...] in raster order. A partial token at the right or the bottom is left out."""
+        config, kernel = self.model.config, self.model.patch_embed.proj.weight
+        patch, unit = config.patch_size, config.spatial_merge_size
+        rows, columns = (side // (patch * unit) * unit for side in pixels.shape[2:])
+        order, windows = _window_order(rows, columns, config)
+        order = order.to(pixels.device)
 
-    width = config.hidden_size // config.num_heads
-    steps = torch.arange(width // 4, device=x.device) / (width // 4)
-    position = torch.stack([order // columns, order % columns], dim=1)
-    angle = (position[..., None] * ROPE_BASE**-steps).flatten(1)
-    angle = torch.cat([-angle, angle], dim=1)[:, None]
-    cos, sin = angle.cos(), angle.sin()
+        # A still image is repeated along the convolution's time axis.
+        x = normalise(pixels, OPENAI_CLIP_MEAN, OPENAI_CLIP_STD).to(kernel.dtype)
+        x = x.unfold(2, patch, patch).unfold(3, patch, patch)[:, :, :rows, :columns]
+        x = x.permute(0, 2, 3, 1, 4, 5).flatten(1, 2)[:, order, :, None]
+        x = F.linear(x.expand(-1, -1, *kernel.shape[1:]).flatten(2), kernel.flatten(1))
 
-    groups, last = PatchGroups(x, 1), Attention(observe=True)
-    for depth, block in enumerate(tower.blocks):
-        if depth == SHALLOW_LAYERS:
-            groups = PatchGroups(x, retention)
-        q, k, v = block.attn.qkv(block.norm1(x)).unflatten(-1, (3, -1, width)).unbind(2)
-        qkv = rotate(q, cos, sin, width // 2), rotate(k, cos, sin, width // 2), v
-        if depth in config.fullatt_block_indexes:
-            mixed = last(*(part.transpose(1, 2) for part in qkv))
-        else:
-            mixed = _within_windows(qkv, windows)
-        x = x + block.attn.proj(mixed.flatten(2))
-        # Groups cut across windows, so only the MLP, two thirds of the work, runs on them.
-        x = x + groups.spread(block.mlp(block.norm2(groups.pool(x))))
+        width = config.hidden_size // config.num_heads
+        steps = torch.arange(width // 4, device=x.device) / (width // 4)
+        position = torch.stack([order // columns, order % columns], dim=1)
+        angle = (position[..., None] * ROPE_BASE**-steps).flatten(1)
+        angle = torch.cat([-angle, angle], dim=1)[:, None]
+        cos, sin = angle.cos(), angle.sin()
 
-    seen = last.encoding(x, scored=True).map(lambda x: x.unflatten(1, (-1, unit**2)).mean(2))
-    features = tower.merger(x).unflatten(0, (len(x), -1))
-    raster = order[:: unit**2].argsort()
-    return Encoding(features, seen.key, seen.score).map(lambda x: x[:, raster])
+        groups, last = PatchGroups(x, 1), Attention(observe=True)
+        for depth, block in enumerate(self.model.blocks):
+            if depth == SHALLOW_LAYERS:
+                groups = PatchGroups(x, retention)
+            q, k, v = block.attn.qkv(block.norm1(x)).unflatten(-1, (3, -1, width)).unbind(2)
+            qkv = rotate(q, cos, sin, width // 2), rotate(k, cos, sin, width // 2), v
+            if depth in config.fullatt_block_indexes:
+                mixed = last(*(part.transpose(1, 2) for part in qkv))
+            else:
+                mixed = _within_windows(qkv, windows)
+            x = x + block.attn.proj(mixed.flatten(2))
+            # Groups cut across windows, so only the MLP, two thirds of the work, runs on them.
+            x = x + groups.spread(block.mlp(block.norm2(groups.pool(x))))
+            yield
+
+        seen = last.encoding(x, scored=True).map(lambda x: x.unflatten(1, (-1, unit**2)).mean(2))
+        x = x.nan_to_num()  # in float16, the last block of the 3B model's tower can overflow
+        features = self.model.merger(x).unflatten(0, (len(x), -1))
+        raster = order[:: unit**2].argsort()
+        return Encoding(features, seen.key, seen.score).map(lambda x: x[:, raster])
 
 
 def _window_order(rows: int, columns: int, config: Any) -> tuple[Tensor, list[tuple[int, int]]]:

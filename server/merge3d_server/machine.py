@@ -1,4 +1,4 @@
-"""Engine settings for this machine and model, wherever the operator gave none."""
+"""How the encoders and the engine share this machine, wherever the operator has not said."""
 
 import os
 from argparse import Namespace
@@ -6,19 +6,25 @@ from typing import Any
 
 import psutil
 import torch
+from vllm.platforms import current_platform
+from vllm.utils.cpu_resource_utils import get_cgroup_memory_limit
+from vllm.utils.torch_utils import available_cpu_count
 
-from merge3d.backbones.base import Layout
-from merge3d_server.settings import Settings
+from merge3d.meter import Report
+from merge3d_server.encoding.pool import Pool
+from merge3d_server.encoding.wire import Setup
+from merge3d_server.settings import MB, Settings
 
-TEXT_TOKENS = 8192  # room for the conversation beside the largest scene
-TOKENS_BETWEEN_FRAMES = 16
 CPU_CACHED_TOKENS = 65_536
 SMALL_MACHINE_CORES = 8
+MERGED_SHARE = 8  # one part in this many of the encoder cache holds merged tokens
 
 
-def context_length(config: Any, layout: Layout, settings: Settings) -> int:
-    scene = settings.max_frames * (layout.tokens(layout.side) + TOKENS_BETWEEN_FRAMES)
-    return min(scene + TEXT_TOKENS, config.get_text_config().max_position_embeddings)
+def store_defaults() -> dict[str, int]:
+    """The stores' sizes, which shrink with a container of less than 16 GB."""
+    share = min(1, (get_cgroup_memory_limit() or 2**34) / 2**34)
+    names = "encoder_cache_mb", "frame_cache_mb", "scene_store_mb"
+    return {name: int(share * Settings.model_fields[name].default) for name in names}
 
 
 def cpu_environment() -> dict[str, str]:
@@ -26,19 +32,26 @@ def cpu_environment() -> dict[str, str]:
     environment = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
     # oneDNN and PyTorch each keep 1,024 kernels, one per shape, which comes to about 500 MB.
     environment |= {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "128"}
-    if len(psutil.Process().cpu_affinity()) <= SMALL_MACHINE_CORES:
+    if (cores := available_cpu_count()) <= SMALL_MACHINE_CORES:
         # Use every core, and run the worker inside the engine's process, which saves polling.
         environment |= {"VLLM_CPU_NUM_OF_RESERVED_CPU": "0", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    if cores < len(os.sched_getaffinity(0)):  # vLLM would bind a thread to each of the host's cores
+        environment |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(cores)}
     return environment
 
 
+def _fast_dtype(wanted: torch.dtype) -> torch.dtype:
+    """Emulated bfloat16 is hundreds of times slower, and float32 weights are never rounded."""
+    native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return torch.bfloat16 if native and wanted == torch.bfloat16 else torch.float32
+
+
 def tune_for_cpu(args: Namespace, config: Any) -> None:
-    for name, value in cpu_environment().items():
+    # Threads that spin while the other process holds their partner's core are six times slower.
+    for name, value in (cpu_environment() | {"GOMP_SPINCOUNT": "3000"}).items():
         os.environ.setdefault(name, value)
     if args.dtype == "auto":
-        # Emulated bfloat16 is hundreds of times slower, and float32 weights are never rounded.
-        native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-        args.dtype = "bfloat16" if native and config.dtype == torch.bfloat16 else "float32"
+        args.dtype = str(_fast_dtype(config.dtype)).removeprefix("torch.")
     if args.compilation_config.mode is None:
         args.enforce_eager = True  # compiling takes minutes and a C++ compiler
     if args.worker_cls == "auto":
@@ -48,6 +61,62 @@ def tune_for_cpu(args: Namespace, config: Any) -> None:
     if args.kv_cache_memory_bytes is None:
         text = config.get_text_config()
         width = text.num_key_value_heads * text.hidden_size // text.num_attention_heads
-        token = 2 * text.num_hidden_layers * width * (4 if args.dtype.startswith("float32") else 2)
-        affordable = min(CPU_CACHED_TOKENS, psutil.virtual_memory().available // 8 // token)
-        args.kv_cache_memory_bytes = token * (max(affordable, args.max_model_len) + 256)
+        token = (
+            2 * text.num_hidden_layers * width * (4 if args.dtype in ("float", "float32") else 2)
+        )
+        free = psutil.virtual_memory().available
+        affordable = min(free, get_cgroup_memory_limit() or free) // 8 // token
+        tokens = max(min(CPU_CACHED_TOKENS, affordable), args.max_model_len)
+        args.kv_cache_memory_bytes = token * (tokens + 256)
+
+
+def engine_gpus(parallel: Any) -> list[torch.device]:
+    """Numbered as this process sees them."""
+    if current_platform.is_cpu():
+        return []
+    physical = current_platform.visible_device_id_to_physical_device_id
+    visible = [physical(index) for index in range(current_platform.device_count())]
+    chosen = parallel.assigned_physical_gpu_ids
+    chosen = chosen or visible[: parallel.world_size * parallel.data_parallel_size_local]
+    return [torch.device("cuda", visible.index(gpu)) for gpu in chosen]
+
+
+def start_encoders(config: Any, report: Report) -> Pool:
+    """One process on each device. vLLM's share of a card shrinks by what they need of it."""
+    model, gpus = config.model_config, engine_gpus(config.parallel_config)
+    settings = Settings.of(model)
+    devices = list(map(torch.device, settings.encoder_devices)) or gpus[:1] or [torch.device("cpu")]
+    merged_bytes = settings.encoder_cache_mb * MB // MERGED_SHARE
+    hub = {"revision": model.revision, "cache_dir": config.load_config.download_dir}
+    setups = [
+        Setup(
+            model.model,
+            hub | {"token": model.hf_token},
+            model.hf_config,
+            device,
+            dtype=_fast_dtype(model.dtype) if gpus and device.type == "cpu" else model.dtype,
+            threads=max(1, available_cpu_count() // len(devices)),
+            cache_bytes=(settings.encoder_cache_mb * MB - merged_bytes) // len(devices),
+            max_frames=settings.max_frames,
+        )
+        for device in devices
+    ]
+    pool = Pool(setups, merged_bytes, report)
+    needs = [
+        (w.setup.device, w.ready.result()) for w in list(pool.workers) if w.setup.device in gpus
+    ]
+    config.cache_config.gpu_memory_utilization = engine_share(
+        config.cache_config.gpu_memory_utilization, [(gpu, ready.gpu_share) for gpu, ready in needs]
+    )
+    return pool
+
+
+def engine_share(whole: float, needs: list[tuple[torch.device, float]]) -> float:
+    """What is left of the server's share of each card, on the card where the encoders need most."""
+    taken = max((sum(n for other, n in needs if other == gpu) for gpu, _ in needs), default=0)
+    if taken >= whole:
+        raise ValueError(
+            f"the encoders need {taken:.0%} of the GPU, and --gpu-memory-utilization is {whole}: "
+            "lower --max-frames, or give them another card with --encoder-devices"
+        )
+    return whole - taken

@@ -8,12 +8,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from merge3d import models
 from merge3d.options import Options
-from merge3d_server import MODE, SMOLVLM
+from merge3d_server import ARCHITECTURE, MODE
 from merge3d_server.settings import Settings
 
 DRAIN_SECONDS = 120
+TEXT_TOKENS = 8192  # room for the conversation beside the largest scene
+TOKENS_BETWEEN_FRAMES = 16
 _SETTINGS = [name for name in Settings.model_fields if name != "defaults"]
 _DEFAULT_OPTIONS = ("retention", "method", "encoder_retention")
 
@@ -30,15 +31,15 @@ def main(argv: list[str]) -> None:
     from vllm.entrypoints.serve.utils.api_utils import cli_env_setup
     from vllm.logger import configure_logging_from_args
 
-    from merge3d_server.api.shutdown import engine_died
+    from merge3d_server.api.shutdown import faults
 
     cli_env_setup()
     args = parse(argv)
     configure_logging_from_args(args)
     validate_parsed_serve_args(args)
     ServeSubcommand.cmd(args)
-    if engine_died.is_set():
-        sys.exit("merge3d serve: the engine died")
+    if faults:
+        sys.exit(f"merge3d serve: {faults[0]}")
 
 
 def parse(argv: list[str]) -> Namespace:
@@ -63,22 +64,25 @@ def _parser() -> Any:
     from vllm.entrypoints.launchers.cli_args import make_arg_parser
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+    from merge3d_server.machine import store_defaults
+
     parser = FlexibleArgumentParser(prog="merge3d serve", usage="merge3d serve [MODEL] [options]")
     group = parser.add_argument_group("Merge3D")
     fields = Options.model_fields | Settings.model_fields
     for name in (*_DEFAULT_OPTIONS, *_SETTINGS):
         field = fields[name]
-        group.add_argument(_flag(name), default=field.default, help=field.description)
+        many = {"nargs": "+", "metavar": "DEVICE"} if name == "encoder_devices" else {}
+        group.add_argument(_flag(name), default=field.default, help=field.description, **many)
     group.add_argument(
         "--allow-no-api-key", action="store_true", help="Listen beyond loopback with no key."
     )
     make_arg_parser(parser).set_defaults(
+        **store_defaults(),
         model=None,
         host="127.0.0.1",
         allowed_origins=[],
         enable_offline_docs=True,
         shutdown_timeout=DRAIN_SECONDS,
-        worker_extension_cls="merge3d_server.vllm_worker.SceneWorker",
     )
     return parser
 
@@ -108,23 +112,39 @@ def _complete(args: Namespace) -> None:
     from transformers import AutoConfig
     from vllm.platforms import current_platform
 
-    from merge3d.backbones import backbone_class
-    from merge3d_server import machine
+    from merge3d.backbones import VGLLM, SmolVLM, backbone_class
+    from merge3d_server.machine import tune_for_cpu
+    from merge3d_server.template import chat_template
 
+    on_cpu = current_platform.is_cpu()
+    gpus = 0 if on_cpu else current_platform.device_count()
+    args.encoder_devices = [_device(name, gpus) for name in args.encoder_devices]
     defaults = Options.parse({name: getattr(args, name) for name in _DEFAULT_OPTIONS})
     settings = Settings(defaults=defaults, **{name: getattr(args, name) for name in _SETTINGS})
-    on_cpu = current_platform.is_cpu()
-    args.model = args.model_tag or args.model or (models.SMOLVLM if on_cpu else models.VGLLM)
+    args.model = args.model_tag or args.model or (SmolVLM if on_cpu else VGLLM).checkpoint
     print(f"merge3d: serving {args.model} on the {'CPU' if on_cpu else 'GPU'}", flush=True)
 
     config = AutoConfig.from_pretrained(args.model, revision=args.revision, trust_remote_code=False)
     layout = backbone_class(config).layout_class(config)
-    args.hf_overrides = args.hf_overrides | {"merge3d": settings.model_dump_json()}
-    if config.model_type == "smolvlm":
-        args.hf_overrides["architectures"] = [SMOLVLM]
+    args.chat_template = chat_template(args, layout)
+    ours = {
+        "merge3d": settings.model_dump_json(),
+        "architectures": [ARCHITECTURE, *config.architectures],
+    }
+    args.hf_overrides = args.hf_overrides | ours
     args.api_server_count = None if args.headless else 1
-    args.max_model_len = args.max_model_len or machine.context_length(config, layout, settings)
+    scene = layout.largest_scene(settings.max_frames)
+    context = scene.tokens + settings.max_frames * TOKENS_BETWEEN_FRAMES + TEXT_TOKENS
+    positions = config.get_text_config().max_position_embeddings
+    args.max_model_len = args.max_model_len or min(context, positions)
     if on_cpu:
-        machine.tune_for_cpu(args, config)
-    elif args.dtype == "auto":
-        args.dtype = "bfloat16"
+        tune_for_cpu(args, config)
+
+
+def _device(name: str, gpus: int) -> str:
+    known = ["cpu", *(f"cuda:{index}" for index in range(gpus))]
+    if (device := "cuda:0" if name == "cuda" else name) not in known:
+        raise ValueError(
+            f"--encoder-devices: there is no {name}; the devices are {', '.join(known)}"
+        )
+    return device

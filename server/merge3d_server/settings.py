@@ -14,6 +14,10 @@ class Settings(Limits):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     defaults: Options = Options()
+    encoder_devices: list[str] = Field(
+        default=[],
+        description="One encoder process on each: cpu, cuda:1, ... Default: the engine's first.",
+    )
     max_body_mb: int = Field(default=2048, gt=0, description="Largest request body.")
     max_requests: int = Field(default=128, gt=0, description="Requests running or waiting.")
     encoder_cache_mb: int = Field(default=2048, ge=0, description="Cache of encoder outputs.")
@@ -24,7 +28,3 @@ class Settings(Limits):
     def of(cls, model_config: Any) -> Self:
         """The settings ride in the model's config, which reaches every vLLM process."""
         return cls.model_validate_json(getattr(model_config.hf_config, "merge3d", "{}"))
-
-    def options(self, given: Any) -> Options:
-        """A request's options over the server's defaults."""
-        return Options.parse(self.defaults.model_dump() | Options.parse(given).given())

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from merge3d.terms import InputError
+from merge3d.errors import InputError
 from merge3d_client import AsyncClient, Client
 from merge3d_client.questions import Question, read_questions
 from tests.support import media_files

@@ -10,17 +10,19 @@ from hypothesis import strategies as st
 
 from merge3d.encoder import Encoder
 from merge3d.layers.patches import PatchGroups
+from merge3d.layers.steps import finish
 from merge3d.options import Options
-from tests.support.calls import A, B, C
+from tests.support.calls import A, B, C, Tally
+from tests.support.kit import pixels_of
 
 
 @pytest.fixture
 def encoder(tiny_encoder):
-    return Encoder(tiny_encoder.backbone)
+    return Encoder(tiny_encoder.backbone, report=Tally())
 
 
 def counts(encoder):
-    totals = encoder.stats.totals()
+    totals = encoder.report
     return totals["frames_encoded"], totals["scenes_encoded"]
 
 
@@ -46,7 +48,7 @@ def test_a_sliding_window_encodes_only_the_new_frame(encoder):
 
 
 def test_the_cache_keeps_to_its_cap(tiny_encoder):
-    encoder = Encoder(tiny_encoder.backbone, cache_bytes=3_000_000)
+    encoder = Encoder(tiny_encoder.backbone, 3_000_000, Tally())
     for frames in ([A], [B], [C], [A, B, C]):
         encoder(frames)
         assert 0 < encoder.cache.nbytes <= 3_000_000
@@ -63,14 +65,16 @@ def test_encoder_retention_is_part_of_the_key(encoder):
 
 def test_frames_in_a_batch_do_not_affect_each_other(encoder):
     """A GPU encodes several frames at once."""
-    pixels, backbone = encoder.read([A, B]).pixels, encoder.backbone
+    pixels, backbone = pixels_of(encoder.read([A, B])), encoder.backbone
     with torch.inference_mode():
         for retention in (1, 0.5):
-            both, one = (backbone.encode_2d(x, retention) for x in (pixels, pixels[1:]))
+            both, one = (finish(backbone.tower(x, retention)) for x in (pixels, pixels[1:]))
             torch.testing.assert_close(
                 vars(both.map(lambda x: x[1:])), vars(one), atol=1e-4, rtol=0
             )
-            both, one = (backbone.embed_3d(x, retention) for x in (pixels, pixels[1:]))
+            both, one = (
+                finish(backbone.geometry.embed(x, retention)) for x in (pixels, pixels[1:])
+            )
             torch.testing.assert_close(both[1:], one, atol=1e-4, rtol=0)
 
 

@@ -10,21 +10,21 @@ import torch
 from PIL import Image
 from transformers import AutoConfig
 
-from merge3d import models
-from merge3d.backbones import backbone_class
+from merge3d.backbones import SmolVLM, backbone_class
+from merge3d.errors import InputError
 from merge3d.media.files import evenly_spaced, scene_files
 from merge3d.media.limits import Limits
 from merge3d.media.reader import Reader
-from merge3d.scene import Scene
-from merge3d.terms import InputError
 from tests.support import media_files
-from tests.support.calls import picture
+from tests.support.calls import Tally, picture
 from tests.support.samples import encode
 
 
 @pytest.fixture(scope="module", params=["vgllm", "smolvlm"])
 def layout(request, tiny_path):
-    config = AutoConfig.from_pretrained(tiny_path if request.param == "vgllm" else models.SMOLVLM)
+    config = AutoConfig.from_pretrained(
+        tiny_path if request.param == "vgllm" else SmolVLM.checkpoint
+    )
     return backbone_class(config).layout_class(config)
 
 
@@ -67,10 +67,10 @@ def test_no_part_of_a_view_is_cut_off(layout, size):
     image = Image.new("RGB", size, "blue")
     image.paste("red", (0, 0, size[0], max(1, size[1] // 10)))
     frames = read(layout, encode(image), encode(Image.new("RGB", (640, 360), "black")))
-    red, green, blue = Scene.of(frames).pixels[0].int()
+    red, green, blue = layout.scene(frames).pixels(0).int()
     assert ((red > 200) & (green < 50)).any()
     assert size == (1, 1) or ((blue > 200) & (green < 50)).any()
-    assert layout.tokens(frames[0].pixels.shape[1]) > 0
+    assert layout.scene(frames[:1]).tokens > 0
 
 
 def test_a_48_megapixel_photo_equals_its_full_decoding(layout):
@@ -80,29 +80,30 @@ def test_a_48_megapixel_photo_equals_its_full_decoding(layout):
 
 
 def test_limits_are_checked_before_any_decoding(layout):
-    reader = Reader(layout, Limits(), 0)
+    tally = Tally()
+    reader = Reader(layout, Limits(), 0, tally)
     large = media_files.flat_png(8000, 9000)
     with pytest.raises(InputError, match="3,300,000,000"):
         reader.read([io.BytesIO(large) for _ in range(64)])
     clip = media_files.videos()["h264"][0]
     with pytest.raises(InputError, match=r"65 frames.*limit is 64"):
         reader.read([io.BytesIO(file) for file in (clip, clip, large)])
-    assert "seconds:decode" not in reader.stats.totals()
+    assert "decode" not in tally
 
 
 def test_a_known_file_is_not_decoded_again(layout):
-    reader, file = Reader(layout, Limits(), 2**24), encode(picture())
+    reader, file = Reader(layout, Limits(), 2**24, tally := Tally()), encode(picture())
     (first,), (second,) = reader.read([io.BytesIO(file)]), reader.read([io.BytesIO(file)])
     assert torch.equal(first[0].pixels, second[0].pixels)
-    assert reader.stats.totals()["frames_decoded"] == 1
+    assert tally["frames_decoded"] == 1
 
 
 def test_cancelled_work_is_not_done(layout):
-    reader, cancelled = Reader(layout, Limits(), 0), threading.Event()
+    reader, cancelled = Reader(layout, Limits(), 0, tally := Tally()), threading.Event()
     cancelled.set()
     with pytest.raises(CancelledError):
         reader.read([io.BytesIO(media_files.videos()["h264"][0])], cancelled)
-    assert "frames_decoded" not in reader.stats.totals()
+    assert "frames_decoded" not in tally
 
 
 @pytest.mark.parametrize(

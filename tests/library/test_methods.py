@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from merge3d.layers import similarity
 from merge3d.layers.attention import Attention, received
+from merge3d.layers.groups import kept_count
 from merge3d.merge import methods
 from merge3d.merge.signals import Signals
-from merge3d.options import Options
-from merge3d.terms import METHODS, kept_count
+from merge3d.options import METHODS, Options
 from tests.support import naive
 
 

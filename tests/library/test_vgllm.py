@@ -9,11 +9,13 @@ from transformers import AutoConfig, AutoTokenizer
 
 from merge3d.backbones.vgllm import VGLLM
 from merge3d.encoder import Encoder
+from merge3d.errors import CheckpointError
 from merge3d.geometry.aggregator import Aggregator, VGGTConfig
 from merge3d.geometry.vggt import load_dino
-from merge3d.layers.weights import CheckpointError, Weights, read_checkpoint
+from merge3d.layers.steps import finish
+from merge3d.layers.weights import Weights, read_checkpoint
 from merge3d.options import Options
-from tests.support.kit import CASES, KIT, error, expected, read_manifest, state_dict
+from tests.support.kit import CASES, KIT, error, expected, pixels_of, read_manifest, state_dict
 
 TOLERANCE = 2e-4
 CPU = torch.device("cpu")
@@ -31,27 +33,33 @@ def read(encoder, case):
     return encoder.read([KIT / frame for frame in CASES[case]["frames"]], AUTHORS)
 
 
+def expand(encoder, folder, case):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    ids = tokenizer.encode(CASES[case]["prompt"])
+    return encoder.backbone.layout.expand(ids, read(encoder, case), tokenizer)
+
+
 @pytest.mark.parametrize("layout", ["tiny-v1", "tiny-v2"])
 @pytest.mark.parametrize("case", "abcde")
 def test_case(checkpoint, layout, case):
     folder = checkpoint(layout, shard_mb=8, reference_frame=CASES[case]["reference_frame"])
     encoder = Encoder.load(str(folder), "cpu")
     backbone, scene = encoder.backbone, read(encoder, case)
-    dino = backbone.embed_3d(scene.pixels, 1)
-    vggt = backbone.aggregator(dino, 37, backbone.geometry.reference, 1, False)
+    pixels, geometry = pixels_of(scene), backbone.geometry
+    dino = finish(geometry.embed(pixels, 1))
+    vggt = finish(geometry.aggregator(dino, 37, geometry.reference, 1, False))
     ours = vars(encoder.signals(scene, AUTHORS)) | {
-        "vggt_images": scene.pixels / 255,
+        "vggt_images": pixels / 255,
         "dino_features": dino,
         "vggt_features": vggt.features,
-        "features_2d": backbone.encode_2d(scene.pixels, 1).features,
+        "features_2d": finish(backbone.tower(pixels, 1)).features,
     }
     wanted = expected(case)
     errors = {name: error(case, name, ours[name]) for name in ours if name in wanted}
     assert len(errors) == (10 if case == "a" else 6)
     assert max(errors.values()) < TOLERANCE, errors
 
-    ids = AutoTokenizer.from_pretrained(folder).encode(CASES[case]["prompt"])
-    prompt = backbone.layout.expand(ids, scene.height)
+    prompt = expand(encoder, folder, case)
     assert torch.equal(prompt.ids, wanted["input_ids"].long())
     assert torch.equal(prompt.positions, wanted["position_ids"].long())
 
@@ -65,8 +73,7 @@ def test_merge_case(checkpoint, layout, case):
     assert merged.plan.kept.tolist() == wanted["kept"].tolist()
     assert merged.plan.assignment.tolist() == wanted["assignment"].tolist()
     assert error(case, "merged", merged.tokens) < TOLERANCE
-    ids = AutoTokenizer.from_pretrained(folder).encode(CASES["a"]["prompt"])
-    prompt = encoder.backbone.layout.expand(ids, 392).keep(merged.plan.kept)
+    prompt = expand(encoder, folder, "a").keep(merged.plan.kept)
     assert prompt.positions.tolist() == wanted["position_ids"].tolist()
 
 
@@ -74,12 +81,14 @@ def test_merge_case(checkpoint, layout, case):
 def test_full_size_vggt(tiny_encoder):
     shapes = read_manifest(KIT / "models/vggt-1b/manifest.json")
     tensors = {name: torch.from_numpy(value) for name, value in state_dict(shapes).items()}
-    weights, backbone = Weights(tensors, CPU, torch.float32), copy.copy(tiny_encoder.backbone)
-    backbone.dino = load_dino(VGGTConfig(), 518, weights, "aggregator.patch_embed.")
+    weights, vggt = Weights(tensors, CPU, torch.float32), copy.copy(tiny_encoder.backbone.geometry)
+    vggt.dino = load_dino(VGGTConfig(), weights, "aggregator.patch_embed.")
     aggregator = weights.build(lambda: Aggregator(VGGTConfig()), "aggregator.")
-    dino = backbone.embed_3d(read(tiny_encoder, "f").pixels, 1)
+    dino = finish(vggt.embed(pixels_of(read(tiny_encoder, "f")), 1))
     assert error("f", "dino_features", dino) < TOLERANCE
-    assert error("f", "vggt_features", aggregator(dino, 37, 0, 1, False).features) < TOLERANCE
+    assert (
+        error("f", "vggt_features", finish(aggregator(dino, 37, 0, 1, False)).features) < TOLERANCE
+    )
 
 
 def test_layer_norm_epsilons(tiny_encoder):
@@ -88,8 +97,8 @@ def test_layer_norm_epsilons(tiny_encoder):
     def epsilons(model):
         return {m.eps for m in model.modules() if isinstance(m, torch.nn.LayerNorm)}
 
-    assert epsilons(tiny_encoder.backbone.dino) == {1e-6}
-    assert epsilons(tiny_encoder.backbone.aggregator) == {1e-5}
+    assert epsilons(tiny_encoder.backbone.geometry.dino) == {1e-6}
+    assert epsilons(tiny_encoder.backbone.geometry.aggregator) == {1e-5}
 
 
 @pytest.mark.parametrize("width", [2048, 3584], ids=["4b", "8b"])
@@ -107,9 +116,11 @@ def test_every_full_size_tensor_is_loaded_or_known_to_be_unused(width):
     unused = r"model\..*|lm_head\..*|.*mask_token|.*(frame|global)_blocks\.23\..*"
     assert weights.unused == {name for name in shapes if re.fullmatch(unused, name)}
     pixels = torch.empty(2, 3, 392, 518, dtype=torch.uint8, device="meta")
-    geometry = backbone.encode_3d(backbone.embed_3d(pixels, 1), 1, scored=True)
+    geometry = finish(backbone.geometry(finish(backbone.geometry.embed(pixels, 1)), 1, scored=True))
     assert (
-        geometry.features.shape == backbone.encode_2d(pixels, 1).features.shape == (2, 252, width)
+        geometry.features.shape
+        == finish(backbone.tower(pixels, 1)).features.shape
+        == (2, 252, width)
     )
 
 

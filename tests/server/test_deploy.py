@@ -10,10 +10,9 @@ from pathlib import Path
 import httpx
 import pytest
 
-from merge3d import models
+from merge3d.backbones import VGLLM, SmolVLM
 from merge3d_client import Client
-from tests.server.test_operation import ENDLESS, until
-from tests.support.calls import A
+from tests.support.calls import A, endless, until
 from tests.support.servers import MERGE3D, Server, free_port
 
 DOCKER = Path(__file__).parents[2] / "docker"
@@ -22,9 +21,9 @@ DOCKER = Path(__file__).parents[2] / "docker"
 @pytest.mark.parametrize(
     ("file", "model", "gpus"),
     [
-        ("compose.yaml", models.VGLLM, 1),
-        ("compose.cpu.yaml", models.SMOLVLM, 0),
-        ("compose.replicas.yaml", models.VGLLM, 2),
+        ("compose.yaml", VGLLM.checkpoint, 1),
+        ("compose.cpu.yaml", SmolVLM.checkpoint, 0),
+        ("compose.replicas.yaml", VGLLM.checkpoint, 2),
     ],
 )
 def test_compose_files(program, file, model, gpus):
@@ -86,7 +85,7 @@ def test_two_replicas_behind_the_balancer(program, tiny, tiny_path):
         # A stream on each replica: the first tokens arrive while it is still running.
         def stream(scene, max_tokens):
             headers = scene._headers | {"Authorization": f"Bearer {tiny.key}"}
-            body = ENDLESS | {"max_tokens": max_tokens}
+            body = endless() | {"max_tokens": max_tokens}
             request = httpx.stream("POST", f"{url}/v1/chat/completions", json=body, headers=headers)
             lines = stack.enter_context(request).iter_lines()
             assert next(lines).startswith("data: ")

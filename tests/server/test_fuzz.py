@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from schemathesis.checks import not_a_server_error
 
-from merge3d.terms import METHODS
+from merge3d.options import METHODS
 from tests.support.calls import A, B, picture, post_chat, store, user
 from tests.support.samples import encode
 

@@ -1,6 +1,5 @@
 """Limits, hang-ups and shutdown, on servers of their own."""
 
-import time
 from contextlib import ExitStack
 
 import psutil
@@ -8,19 +7,11 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from merge3d_client import Client
-from tests.support.calls import A, B, C, assert_error, post_chat, post_files, store, user
+from tests.support.calls import A, B, C, assert_error, endless, post_chat, post_files, store, until
 from tests.support.samples import part
 from tests.support.servers import MERGE3D, Server
 
-ENDLESS = {"messages": [user(A, "Go on.")], "stream": True, "max_tokens": 20000, "ignore_eos": True}
-
-
-def until(condition):
-    for _ in range(600):
-        if condition():
-            return
-        time.sleep(0.1)
-    pytest.fail("the condition never came true")
+ENDLESS = endless()
 
 
 def gone(processes):

@@ -9,7 +9,7 @@ import httpx
 import psutil
 import pytest
 
-from merge3d.terms import InputError
+from merge3d.errors import InputError
 from merge3d_server import register
 from merge3d_server.api.urls import Urls
 from tests.support.calls import QUESTION, A, assert_error, post_chat

@@ -7,7 +7,7 @@ import pytest
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
 
-from merge3d import models
+from merge3d.backbones import SmolVLM
 from merge3d_server.serve import parse
 
 
@@ -20,9 +20,9 @@ def environment():
 @pytest.mark.skipif(not current_platform.is_cpu(), reason="a GPU's default is a large download")
 def test_defaults_on_a_cpu(capsys):
     args = parse([])
-    assert (args.model, args.dtype) == (models.SMOLVLM, "float32")
+    assert (args.model, args.dtype) == (SmolVLM.checkpoint, "float32")
     assert (args.host, args.port) == ("127.0.0.1", 8000)
-    assert f"serving {models.SMOLVLM} on the CPU" in capsys.readouterr().out
+    assert f"serving {SmolVLM.checkpoint} on the CPU" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from PIL import Image
 from transformers import AutoProcessor, SmolVLMForConditionalGeneration
 
 from examples.room import render
-from merge3d import models
+from merge3d.backbones import SmolVLM
 from merge3d.encoder import Encoder
 from merge3d.options import Options
 from tests.support import naive
@@ -26,16 +26,16 @@ def views(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def encoder():
-    return Encoder.load(models.SMOLVLM, "cpu")
+    return Encoder.load(SmolVLM.checkpoint, "cpu")
 
 
 class Reference:
     """transformers' own processor and model. Only the merge's guiding signals are ours."""
 
     def __init__(self, encoder, views):
-        self.processor = AutoProcessor.from_pretrained(models.SMOLVLM, do_image_splitting=False)
+        self.processor = AutoProcessor.from_pretrained(SmolVLM.checkpoint, do_image_splitting=False)
         self.model = SmolVLMForConditionalGeneration.from_pretrained(
-            models.SMOLVLM, dtype=torch.float32, attn_implementation="eager"
+            SmolVLM.checkpoint, dtype=torch.float32, attn_implementation="eager"
         ).requires_grad_(False)
         self.images = [Image.open(view) for view in views]
         self.pixels = self.processor.image_processor(

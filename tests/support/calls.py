@@ -1,6 +1,8 @@
 """Requests and files that the server tests share."""
 
 import secrets
+import time
+from collections import Counter
 
 import numpy as np
 import openai
@@ -12,6 +14,30 @@ from tests.support.samples import part
 
 A, B, C = (KIT / "frames" / f"a{i}.png" for i in range(3))
 QUESTION = "What is in this room?"
+
+
+class Tally(Counter):
+    """Adds up what the library reports."""
+
+    def __call__(self, name, amount):
+        self[name] += amount
+
+
+def until(condition):
+    for _ in range(1200):
+        if condition():
+            return
+        time.sleep(0.1)
+    pytest.fail("the condition never came true")
+
+
+def endless():
+    return {
+        "messages": [user(A, "Go on.")],
+        "stream": True,
+        "max_tokens": 20000,
+        "ignore_eos": True,
+    }
 
 
 def sdk(server):

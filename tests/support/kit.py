@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from merge3d.scene import Scene
 from tests.vgllm.make_checkpoint import read_manifest, state_dict, tensor, write_checkpoint
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "KIT",
     "error",
     "expected",
+    "pixels_of",
     "read_manifest",
     "state_dict",
     "tensor",
@@ -23,6 +25,10 @@ __all__ = [
 
 KIT = Path(__file__).parents[1] / "vgllm"
 CASES: dict[str, Any] = json.loads((KIT / "cases.json").read_text())
+
+
+def pixels_of(scene: Scene) -> Tensor:
+    return torch.stack([scene.pixels(index) for index in range(len(scene.views))])
 
 
 def expected(case: str) -> dict[str, Tensor]:

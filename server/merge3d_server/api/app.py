@@ -1,5 +1,6 @@
 """What the plugin does to vLLM's FastAPI app."""
 
+import asyncio
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
@@ -10,28 +11,31 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse
 from PIL import Image
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 from vllm import envs
 from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
-from vllm.v1.metrics.prometheus import get_prometheus_registry
+from vllm.utils.torch_utils import available_cpu_count
 
-from merge3d.terms import InputError
+from merge3d.backbones import backbone_class
+from merge3d.errors import InputError
 from merge3d_server import MODE
 from merge3d_server.api import chat, scenes
 from merge3d_server.api.errors import error_response
 from merge3d_server.api.guard import Guard
-from merge3d_server.api.intake import UnknownSceneError
-from merge3d_server.api.metrics import Metrics
-from merge3d_server.api.shutdown import drain_on_signals
+from merge3d_server.api.intake import Intake, UnknownSceneError
+from merge3d_server.api.metrics import CACHE_BYTES
+from merge3d_server.api.prompts import Prompts
+from merge3d_server.api.shutdown import supervise
+from merge3d_server.api.urls import Urls
+from merge3d_server.encoding.worker import EncoderError
 from merge3d_server.settings import Settings
 
 # vLLM's other routes would ignore the options, skip the checks on frames, or change the engine.
 KEPT_ROUTES = {
-    *("/health", "/version", "/load", "/v1/models", "/detokenize"),
+    *("/health", "/version", "/load", "/metrics", "/v1/models", "/detokenize"),
     *("/v1/responses/{response_id}", "/v1/responses/{response_id}/cancel"),
     *("/docs", "/openapi.json", "/static"),
 }
@@ -54,18 +58,26 @@ class Endpoints:
         app.router.routes[:] = [r for r in app.routes if getattr(r, "path", "") in KEPT_ROUTES]
         app.include_router(chat.router)
         app.include_router(scenes.router)
-        app.get("/metrics", response_class=Response)(_metrics)
         for file in PLAYGROUND.iterdir():
             path = "/" if file.name == "index.html" else f"/{file.name}"
             app.add_route(path, partial(_page, file))
 
     async def init_state(self, engine_client: Any, state: Any, args: Namespace) -> None:
         torch.set_num_threads(1)  # frames are resized side by side, one thread each
-        Image.MAX_IMAGE_PIXELS = Settings.of(engine_client.model_config).max_frame_pixels
-        state.intake = engine_client.renderer.intake
-        state.metrics = Metrics(engine_client, state.intake)
-        get_prometheus_registry().register(state.metrics)
-        drain_on_signals(self._app, args.shutdown_timeout)
+        model, encoders = engine_client.model_config, engine_client.renderer.encoders
+        settings, config = Settings.of(model), model.hf_config
+        Image.MAX_IMAGE_PIXELS = settings.max_frame_pixels
+        urls = Urls(model.allowed_media_domains or [], model.allowed_local_media_path)
+        intake = Intake(
+            backbone_class(config).layout_class(config), settings, urls, available_cpu_count()
+        )
+        state.intake, state.encoders = intake, encoders
+        state.online_renderer.preprocess_chat = Prompts(state)
+        CACHE_BYTES.labels("encoder").set_function(lambda: encoders.cache_bytes)
+        CACHE_BYTES.labels("frames").set_function(lambda: intake.reader.cache.nbytes)
+        CACHE_BYTES.labels("scenes").set_function(lambda: intake.scenes.cache.nbytes)
+        await asyncio.gather(*(asyncio.wrap_future(worker.ready) for worker in encoders.workers))
+        supervise(self._app, args.shutdown_timeout)
 
 
 def _guarded_stack(app: FastAPI) -> ASGIApp:
@@ -75,6 +87,7 @@ def _guarded_stack(app: FastAPI) -> ASGIApp:
     app.exception_handlers |= {
         InputError: lambda _, error: error_response(400, str(error)),
         UnknownSceneError: lambda _, error: error_response(404, str(error)),
+        EncoderError: lambda _, error: error_response(503, f"{error}. Try again shortly"),
         HTTPException: lambda _, error: error_response(error.status_code, error.detail),
         RequestValidationError: _invalid,
     }
@@ -92,12 +105,6 @@ def api_keys(args: Namespace) -> list[str]:
 
 async def _page(file: Path, request: Request) -> Response:
     return FileResponse(file, headers=PAGE_HEADERS)
-
-
-async def _metrics(request: Request) -> Response:
-    """Prometheus metrics: vLLM's, and those that start with `merge3d_`."""
-    await request.app.state.metrics.refresh()
-    return Response(generate_latest(get_prometheus_registry()), media_type=CONTENT_TYPE_LATEST)
 
 
 def _invalid(request: Request, invalid: RequestValidationError) -> Response:

@@ -13,10 +13,10 @@ from vllm.entrypoints.serve.tokenize import api_router as tokenization
 from vllm.entrypoints.serve.tokenize.protocol import TokenizeChatRequest, TokenizeCompletionRequest
 from vllm.entrypoints.serve.utils.api_utils import validate_json_request
 
+from merge3d.errors import InputError
 from merge3d.options import Options
-from merge3d.terms import InputError
 from merge3d_server.api.errors import ERRORS
-from merge3d_server.api.renderer import token_counts
+from merge3d_server.api.metrics import report
 
 router = APIRouter(responses=ERRORS)
 _STREAM: dict[int | str, Any] = {200: {"content": {"text/event-stream": {}}}}
@@ -30,6 +30,7 @@ class _WithOptions(BaseModel):
     merge3d: Options | None = Field(
         default=None, description="Options that are left out take the server's defaults."
     )
+    _visual_tokens: dict[str, int] = {}  # before and after merging, once the frames are read
 
 
 class ChatRequest(ChatCompletionRequest, _WithOptions):
@@ -94,35 +95,30 @@ async def _answer(
     route: Callable[..., Awaitable[Response | None]], request: Any, raw_request: Request
 ) -> Response:
     _gather_options(request, raw_request)
-    counts: dict[str, int] = {}
-    token_counts.set(counts)
     response = await route(request, raw_request)
     if response is None:  # the client hung up
         return Response(status_code=499)
     if response.status_code == 200:
-        for moment, count in counts.items():
+        for moment, count in request._visual_tokens.items():
             response.headers[f"X-Visual-Tokens-{moment}"] = str(count)
-            raw_request.app.state.intake.reader.stats.add(f"visual_tokens_{moment}", count)
+            report(f"visual_tokens_{moment}", count)
     return response
 
 
 def _gather_options(request: Any, raw_request: Request) -> None:
-    """Move the options to where the renderer reads them. None may be lost or contradicted."""
-    for name in request.model_extra or ():
+    """Complete `request.merge3d`. No option may be lost or contradicted."""
+    for name in [*(request.model_extra or ()), *(request.chat_template_kwargs or ())]:
         if name in Options.model_fields or name.lower().replace("_", "") == "merge3d":
             raise InputError(
                 f'{name} is misplaced: send options as "merge3d": {{"retention": ...}}'
             )
-    template_kwargs = request.chat_template_kwargs or {}
-    places = [request.merge3d or {}, template_kwargs.get("merge3d", {})]
+    options = request.merge3d.given() if request.merge3d else {}
     served = raw_request.app.state.openai_serving_models.is_base_model
     name, _, suffix = (request.model or "").rpartition("@")
     if name and served(name) and not served(request.model):
         request.model = name
-        places.append(dict(zip(("retention", "method"), suffix.split(":", 1), strict=False)))
-    options: dict[str, Any] = {}
-    for place in places:
-        for option, value in Options.parse(place).given().items():
+        named = dict(zip(("retention", "method"), suffix.split(":", 1), strict=False))
+        for option, value in Options.parse(named).given().items():
             if options.setdefault(option, value) != value:
                 raise InputError(f"{option} is given twice, as {options[option]} and {value}")
-    request.chat_template_kwargs = template_kwargs | {"merge3d": options}
+    request.merge3d = raw_request.app.state.intake.options(options)

@@ -32,7 +32,7 @@ ERRORS: dict[Any, dict[str, Any]] = {
         401: "Missing or wrong API key.",
         404: "Unknown model or scene.",
         413: "The body is over the limit.",
-        503: "Too much waiting work. See Retry-After.",
+        503: "Too much waiting work, or an encoder is restarting. See Retry-After.",
         "4XX": "Any other fault in the request.",
     }.items()
 }

@@ -3,18 +3,21 @@
 import asyncio
 import secrets
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import ExitStack
 from tempfile import SpooledTemporaryFile
+from typing import Any
 
 from starlette.datastructures import UploadFile
 
-from merge3d.backbones.base import Layout
+from merge3d.backbones.layout import Layout
 from merge3d.cache import ByteCache
+from merge3d.errors import InputError
 from merge3d.media.reader import Reader, Source
+from merge3d.options import Options
 from merge3d.scene import Frame
-from merge3d.terms import InputError
+from merge3d_server.api.metrics import report
 from merge3d_server.api.urls import Urls
 from merge3d_server.settings import MB, Settings
 
@@ -43,17 +46,25 @@ class SceneStore:
             raise UnknownSceneError
         return frames
 
-    def delete(self, scene_id: str) -> None:
-        if self.cache.pop(scene_id) is None:
+    def pop(self, scene_id: str) -> list[Frame]:
+        if (frames := self.cache.pop(scene_id)) is None:
             raise UnknownSceneError
+        return frames
 
 
 class Intake:
-    def __init__(self, layout: Layout, settings: Settings, urls: Urls) -> None:
-        self.reader = Reader(layout, settings, settings.frame_cache_mb * MB)
+    def __init__(self, layout: Layout, settings: Settings, urls: Urls, cores: int) -> None:
+        self.layout, self._defaults = layout, settings.defaults.model_dump()
+        self.reader = Reader(layout, settings, settings.frame_cache_mb * MB, report, cores)
         self.scenes = SceneStore(settings.scene_store_mb * MB)
         self._urls, self._max_mb = urls, settings.max_body_mb
         self._threads = ThreadPoolExecutor(settings.max_requests)
+
+    def options(self, given: Mapping[str, Any]) -> Options:
+        """A request's options over the server's defaults."""
+        options = Options.parse(self._defaults | dict(given))
+        self.layout.check(options.fit)
+        return options
 
     async def read(self, media: Media) -> list[list[Frame]]:
         """The frames of each medium. Cancelling the task stops the decoding."""
@@ -61,11 +72,11 @@ class Intake:
             return []
         cancelled = threading.Event()
         try:
-            return await asyncio.wrap_future(self._threads.submit(self.read_now, media, cancelled))
+            return await asyncio.wrap_future(self._threads.submit(self._read, media, cancelled))
         finally:
             cancelled.set()
 
-    def read_now(self, media: Media, cancelled: threading.Event | None = None) -> list[list[Frame]]:
+    def _read(self, media: Media, cancelled: threading.Event) -> list[list[Frame]]:
         self.reader.check_count(len(media))
         sources: list[Source] = []
         room = self._max_mb * MB
@@ -82,7 +93,7 @@ class Intake:
                         for chunk in self._urls.chunks(medium):
                             if (room := room - len(chunk)) < 0:
                                 raise InputError(f"the media pass the limit of {self._max_mb} MB")
-                            if cancelled and cancelled.is_set():
+                            if cancelled.is_set():
                                 raise CancelledError
                             file.write(chunk)
                     except (ValueError, OSError) as error:

@@ -7,7 +7,7 @@ from typing import Any
 
 from starlette.datastructures import UploadFile
 
-from merge3d.terms import InputError
+from merge3d.errors import InputError
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _TEXT_FIELD = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -17,10 +17,10 @@ _URL_FIELD = {"image_url": "image_url", "input_image": "image_url", "video_url":
 class Conversation:
     """Parts are rebuilt from the fields known here, so a client's `uuid` never becomes a key."""
 
-    def __init__(self, messages: Iterable[Any], extras: Any, control_tokens: list[str]) -> None:
+    def __init__(self, messages: Iterable[Any], control_tokens: list[str]) -> None:
         self.media: list[str | UploadFile] = []
         self._turns: list[tuple[dict[str, Any], list[str | None]]] = []  # None marks a medium
-        texts = [json.dumps(extras, ensure_ascii=False, default=str)]
+        texts = []
         for message in messages:
             if message.get("role") not in ROLES:
                 raise InputError(f"a message's role must be one of {', '.join(ROLES)}")
@@ -31,7 +31,7 @@ class Conversation:
             # Neighbouring parts are printed with nothing between them.
             texts.append("".join("\n" if part is None else part for part in parts))
             texts.append(json.dumps(fields, ensure_ascii=False, default=str))
-        _check_text("\n".join(texts), control_tokens)
+        check_text("\n".join(texts), control_tokens)
 
     def with_frames(self, frames: Sequence[int], labelled: bool) -> list[dict[str, Any]]:
         """The turns with one image part per frame. `frames` counts them for each medium."""
@@ -72,7 +72,7 @@ class Conversation:
         return None
 
 
-def _check_text(text: str, control_tokens: list[str]) -> None:
+def check_text(text: str, control_tokens: list[str]) -> None:
     for token in control_tokens:
         if token in text:
             raise InputError(f"the text contains {token}, which is a control token of this model")

@@ -2,20 +2,18 @@
 
 import asyncio
 import io
-from typing import Annotated
+from typing import Annotated, Any
 
-import torch
 from fastapi import APIRouter, File, Query, Request, Response, UploadFile
 from pydantic import BaseModel, ConfigDict, Field
 from vllm.entrypoints.serve.utils.api_utils import with_cancellation
 
+from merge3d.layers.groups import kept_count
 from merge3d.merge import picture
 from merge3d.merge.plan import Plan
 from merge3d.options import Options
-from merge3d.scene import Scene, common_height
-from merge3d.terms import kept_count
+from merge3d.scene import Scene
 from merge3d_server.api.errors import ERRORS
-from merge3d_server.job import Job
 
 router = APIRouter(prefix="/v1/scenes", responses=ERRORS)
 
@@ -55,28 +53,31 @@ async def store(form: Annotated[Upload, File()], raw_request: Request) -> Stored
     """Keep a scene in memory until it is deleted, evicted or the server stops."""
     intake = raw_request.app.state.intake
     frames = [frame for part in await intake.read(form.frames) for frame in part]
-    tokens = len(frames) * intake.reader.layout.tokens(common_height(frames))
-    return StoredScene(id=intake.scenes.add(frames), frames=len(frames), visual_tokens=tokens)
+    scene_id, scene = intake.scenes.add(frames), intake.layout.scene(frames)
+    raw_request.app.state.encoders.prepare(scene, intake.options({}))
+    return StoredScene(id=scene_id, frames=len(frames), visual_tokens=scene.tokens)
 
 
 @router.delete("/{scene_id}")
 async def delete(scene_id: str, request: Request) -> Deleted:
-    request.app.state.intake.scenes.delete(scene_id)
+    intake = request.app.state.intake
+    request.app.state.encoders.abandon(intake.layout.scene(intake.scenes.pop(scene_id)))
     return Deleted(id=scene_id)
 
 
-@router.get("/{scene_id}/merge")
-async def merge(scene_id: str, query: Annotated[Options, Query()], request: Request) -> Merge:
+@router.get("/{scene_id}/merge", response_model=Merge)
+async def merge(scene_id: str, query: Annotated[Options, Query()], request: Request) -> Any:
     """Which tokens a request with these options keeps, and what merges into them."""
-    scene, options, plan = await _plan(scene_id, query, request)
-    rows, columns = request.app.state.intake.reader.layout.grid(scene.height)
+    if not (found := await _plan(scene_id, request, query)):
+        return Response(status_code=499)
+    scene, options, plan = found
     return Merge(
         kept=plan.kept.tolist(),
         assignment=plan.assignment.tolist(),
-        frames=len(scene.digests),
-        rows=rows,
-        columns=columns,
-        picture_columns=picture.sheet_columns(len(scene.digests)),
+        frames=len(scene.views),
+        rows=scene.grid[0],
+        columns=scene.grid[1],
+        picture_columns=picture.sheet_columns(len(scene.views)),
         options=options,
     )
 
@@ -90,22 +91,20 @@ async def merge_png(
     scene_id: str, query: Annotated[Options, Query()], request: Request
 ) -> Response:
     """The groups drawn over the frames. At retention 1, the frames as the model sees them."""
-    scene, _, plan = await _plan(scene_id, query, request)
-    layout, file = request.app.state.intake.reader.layout, io.BytesIO()
+    if not (found := await _plan(scene_id, request, query)):
+        return Response(status_code=499)
+    (scene, _, plan), layout, file = found, request.app.state.intake.layout, io.BytesIO()
     await asyncio.to_thread(
         lambda: picture.draw(scene, layout, plan).save(file, "PNG", compress_level=1)
     )
     return Response(file.getvalue(), media_type="image/png")
 
 
-async def _plan(scene_id: str, query: Options, request: Request) -> tuple[Scene, Options, Plan]:
-    engine, intake = request.app.state.engine_client, request.app.state.intake
-    options = engine.renderer.options(query.only(request.query_params))
-    scene = await asyncio.to_thread(Scene.of, intake.scenes.get(scene_id), options.fit)
-    total = len(scene.digests) * intake.reader.layout.tokens(scene.height)
-    if kept_count(total, options.retention) == total:
-        return scene, options, Plan.identity(total)
-    job = Job(digests=scene.digests, options=options).model_dump_json()
-    arguments = job, scene.pixels.numpy().tobytes(), list(scene.pixels.shape)
-    kept, assignment = (await engine.collective_rpc("merge3d_plan", args=arguments))[0]
-    return scene, options, Plan(torch.tensor(kept), torch.tensor(assignment))
+@with_cancellation  # which gives None if the client hangs up
+async def _plan(scene_id: str, request: Request, query: Options) -> tuple[Scene, Options, Plan]:
+    intake = request.app.state.intake
+    options = intake.options(query.only(request.query_params))
+    scene = intake.layout.scene(intake.scenes.get(scene_id), options.fit)
+    if kept_count(scene.tokens, options.retention) == scene.tokens:
+        return scene, options, Plan.identity(scene.tokens)
+    return scene, options, (await request.app.state.encoders.merge(scene, options)).plan

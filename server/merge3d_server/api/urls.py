@@ -8,7 +8,7 @@ from urllib.parse import unquote, urlsplit
 import httpx
 import pybase64
 
-from merge3d.terms import InputError
+from merge3d.errors import InputError
 
 FETCH_SECONDS = 30
 _CHUNK = 2**20

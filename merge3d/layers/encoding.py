@@ -1,0 +1,38 @@
+"""What goes into an encoder, and what comes out."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """One encoder's view of some tokens. Score and key come from its last block in use."""
+
+    features: Tensor  # [..., D]
+    key: Tensor  # [..., head width]: the attention key, averaged over heads
+    score: Tensor | None  # [...]: the attention received, averaged over heads and queries
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for x in vars(self).values() if x is not None)
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        score = None if self.score is None else change(self.score)
+        return type(self)(change(self.features), change(self.key), score)
+
+
+def normalise(pixels: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
+    shift, scale = torch.tensor([mean, std], device=pixels.device)[..., None, None]
+    return (pixels / 255 - shift) / scale
+
+
+def pool_patches(x: Tensor, columns: int, unit: int) -> Tensor:
+    """Average each `unit` x `unit` square: [F, rows * columns, ...] to [F, T, ...]."""
+    grid = x.reshape(len(x), -1, columns, x[0, 0].numel()).permute(0, 3, 1, 2)
+    pooled = F.avg_pool2d(grid, unit).permute(0, 2, 3, 1)
+    return pooled.reshape(len(x), -1, *x.shape[2:])

@@ -1,0 +1,54 @@
+"""Counts and times, reported by name to whoever listens."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from merge3d.layers.steps import Steps, T
+
+Report = Callable[[str, float], object]
+"""Takes an event and how often it happened, or a stage and its seconds."""
+
+
+def ignore(name: str, amount: float) -> None:
+    pass
+
+
+class Clock:
+    """A device's time in each stage. A GPU stamps its own stream, so no step waits for it."""
+
+    def __init__(self, device: torch.device, report: Report) -> None:
+        self._device, self._report = device, report
+        self._spans: dict[str, list[tuple[Any, Any]]] = defaultdict(list)
+
+    def now(self) -> Any:
+        if self._device.type != "cuda":
+            return time.perf_counter()
+        return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(True))
+
+    def add(self, stage: str, start: Any) -> None:
+        self._spans[stage].append((start, self.now()))
+
+    def timed(self, stage: str, steps: Steps[T]) -> Steps[T]:
+        """The same steps. The pauses between them do not count."""
+        while True:
+            start = self.now()
+            try:
+                next(steps)
+            except StopIteration as done:
+                return done.value
+            finally:
+                self.add(stage, start)
+            yield
+
+    def flush(self) -> None:
+        """Call this once the results are on the host: by then every stamp has been made."""
+        on_gpu = self._device.type == "cuda"
+        while self._spans:
+            stage, spans = self._spans.popitem()
+            self._report(
+                stage, sum(a.elapsed_time(b) / 1000 if on_gpu else b - a for a, b in spans)
+            )

@@ -1,0 +1,1 @@
+"""The encoder processes and their queue. Nothing here imports vLLM."""

@@ -1,0 +1,103 @@
+"""The encoder processes as one service: where a scene goes, and what happens when one dies."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from concurrent.futures import Future
+from itertools import count
+
+from merge3d.cache import ByteCache
+from merge3d.encoder import Merged
+from merge3d.layers.groups import kept_count
+from merge3d.meter import Report
+from merge3d.options import Options
+from merge3d.scene import Scene
+from merge3d_server.encoding.wire import Job, Setup
+from merge3d_server.encoding.worker import Worker
+
+MAX_FAILED_STARTS = 5  # in a row, on one device
+
+
+def merge_key(scene: Scene, options: Options) -> str:
+    """Equal for requests that get the same tokens."""
+    kept = kept_count(scene.tokens, options.retention)
+    method = (options.method, options.seed) if kept < scene.tokens else None
+    return repr((scene.digests, options.encoder_retention, kept, method))
+
+
+class Pool:
+    def __init__(self, setups: Sequence[Setup], cache_bytes: int, report: Report) -> None:
+        self.closed = False
+        self._merged: ByteCache[Merged] = ByteCache(cache_bytes)  # a follow-up needs no encoder
+        self._report, self._numbers = report, count()
+        self._failed_starts = [0] * len(setups)
+        self.workers: list[Worker] = []
+        self.workers += (Worker(setup, report, self._restart) for setup in setups)
+
+    @property
+    def cache_bytes(self) -> float:
+        return self._merged.nbytes + sum(worker.cache_bytes for worker in self.workers)
+
+    async def merge(self, scene: Scene, options: Options) -> Merged:
+        """Cancelling the task stops the work, unless another request shares it."""
+        key = merge_key(scene, options)
+        if merged := self._merged.get(key):
+            self.abandon(scene)
+            return merged
+        future = self._submit(Job(next(self._numbers), scene, options))
+        self.abandon(scene)  # only now, so that this job takes over a half-done encoding
+        merged = await asyncio.wrap_future(future)
+        self._merged.put(key, merged, merged.nbytes)
+        return merged
+
+    def prepare(self, scene: Scene, options: Options) -> None:
+        """Start on a scene that will probably be asked about, if its encoder is idle."""
+        job = Job(next(self._numbers), scene, options, background=True)
+        if not self._choose(job).jobs:
+            self._submit(job)
+
+    def abandon(self, scene: Scene) -> None:
+        """Stop preparing these frames: they are gone, or a request has said what it needs."""
+        for worker in self.workers:
+            for job, future in list(worker.jobs.values()):
+                if job.background and set(job.scene.digests) & set(scene.digests):
+                    future.cancel()
+
+    def close(self) -> None:
+        self.closed = True
+        for worker in self.workers:
+            worker.process.kill()
+
+    def _submit(self, job: Job) -> Future[Merged]:
+        worker = self._choose(job)
+        worker.seen.update(dict.fromkeys(_frames(job), True))
+        return worker.submit(job)
+
+    def _choose(self, job: Job) -> Worker:
+        """The worker that has seen half of the frames or more, or else the one with least to do."""
+        frames = _frames(job)
+
+        def cost(worker: Worker) -> tuple[int, bool, int]:
+            seen = sum(frame in worker.seen for frame in frames)
+            load = sum(len(other.scene.views) for other, _ in list(worker.jobs.values()))
+            return -seen * (2 * seen >= len(frames)), not worker.ready.done(), load
+
+        return min(self.workers, key=cost)
+
+    def _restart(self, dead: Worker) -> None:
+        if self.closed:
+            return
+        slot = self.workers.index(dead)
+        self._failed_starts[slot] = self._failed_starts[slot] + 1 if dead.ready.exception() else 0
+        if self._failed_starts[slot] >= MAX_FAILED_STARTS:
+            return self.close()
+        logging.error("merge3d: the encoder on %s stopped; starting another", dead.setup.device)
+        self._report("encoder_restarts", 1)
+        try:
+            self.workers[slot] = Worker(dead.setup, self._report, self._restart)
+        except OSError:  # no memory for a process
+            self.close()
+
+
+def _frames(job: Job) -> list[tuple[str, float]]:
+    return [(digest, job.options.encoder_retention) for digest in job.scene.digests]

@@ -1,0 +1,71 @@
+"""An encoder process. Any exception ends it, and the API process starts another."""
+
+import os
+import pickle
+import socket
+import sys
+import threading
+import time
+import traceback
+from functools import partial
+from queue import SimpleQueue
+from typing import IO, Any
+
+import torch
+from setproctitle import setproctitle
+
+from merge3d.backbones import backbone_class
+from merge3d.encoder import Encoder
+from merge3d.layers.weights import Weights, read_checkpoint
+from merge3d.memory import gpu_bytes
+from merge3d_server.encoding import wire
+from merge3d_server.encoding.queue import Queue
+
+
+def main(link: socket.socket) -> None:
+    inbox = SimpleQueue[tuple[Any, float]]()
+    threading.Thread(target=_listen, args=(link.makefile("rb"), inbox), daemon=True).start()
+    send = partial(wire.send, link.makefile("wb"))
+
+    setup: wire.Setup = inbox.get()[0]
+    setproctitle(f"Merge3D::Encoder {setup.device}")
+    torch.set_num_threads(setup.threads)
+    if on_gpu := setup.device.type == "cuda":
+        torch.cuda.set_device(setup.device)
+    weights = Weights(read_checkpoint(setup.model, **setup.hub), setup.device, setup.dtype)
+    backbone = backbone_class(setup.config)(setup.config, weights)
+    del weights  # unmaps the checkpoint
+    share = gpu_bytes(backbone, setup.max_frames) / torch.cuda.mem_get_info()[1] if on_gpu else 0
+    send(wire.Ready(share))
+
+    def report(name: str, amount: float) -> None:
+        send(wire.Measured(name, amount))
+        send(wire.Measured("cache_bytes", encoder.cache.nbytes))
+
+    encoder = Encoder(backbone, setup.cache_bytes, report)
+    queue = Queue(encoder, send)
+    while True:
+        if queue and inbox.empty():
+            queue.step()
+            continue
+        match inbox.get():
+            case wire.Cancel(number), _:
+                queue.remove(number)
+            case job, arrival:
+                queue.add(job, arrival)
+
+
+def _listen(file: IO[bytes], inbox: SimpleQueue[tuple[Any, float]]) -> None:
+    try:
+        while True:
+            inbox.put((pickle.load(file), time.perf_counter()))
+    finally:
+        os._exit(1)  # the API process has gone, or there was no memory for its message
+
+
+if __name__ == "__main__":
+    try:
+        main(socket.socket(fileno=int(sys.argv[1])))
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)  # an orderly exit would wait for the listener, and for a GPU that may be stuck

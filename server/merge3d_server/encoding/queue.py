@@ -1,0 +1,91 @@
+"""The order in which one encoder works on its scenes, a layer at a time.
+
+Scenes are ranked by their work, in powers of two, and then by age. So a scene pauses only for a
+smaller one, and few are ever half done. The oldest has a share of the time whatever its rank.
+"""
+
+import time
+from collections.abc import Callable, Generator, Hashable
+from dataclasses import dataclass, field
+
+import torch
+
+from merge3d.encoder import Draft, Encoder
+from merge3d.meter import Clock
+from merge3d_server.encoding.wire import Done, Job
+
+FRAME_WORK = 8  # an unseen frame's work, where a known frame in a new scene is 1
+OLDEST_SHARE = 0.15
+
+
+@dataclass
+class _Task:
+    """One encoding, and the jobs that share it."""
+
+    draft: Draft
+    rank: int
+    steps: Generator[Done | None, None, None] = field(init=False)
+    jobs: dict[int, Job] = field(default_factory=dict)
+
+    @property
+    def background(self) -> bool:
+        return all(job.background for job in self.jobs.values())
+
+
+class Queue:
+    def __init__(self, encoder: Encoder, reply: Callable[[Done], None]) -> None:
+        self._encoder, self._reply = encoder, reply
+        self._tasks: dict[Hashable, _Task] = {}  # oldest first
+        self._arrivals: dict[int, float] = {}  # of the jobs whose scene has had no step since
+        self._owed = 0.0  # seconds, to the oldest task
+
+    def __len__(self) -> int:
+        return len(self._tasks)
+
+    def add(self, job: Job, arrival: float) -> None:
+        key = job.scene.digests, job.options.encoder_retention, job.options.needs_3d_scores
+        if key not in self._tasks:
+            draft = self._encoder.draft(job.scene, job.options)
+            work = FRAME_WORK * len(draft.missing) + len(draft.frames)
+            self._tasks[key] = task = _Task(draft, work.bit_length())
+            task.steps = self._serve(task)
+        self._tasks[key].jobs[job.number] = job
+        self._arrivals[job.number] = arrival
+
+    def remove(self, number: int) -> None:
+        """An encoding ends with its last job. The frames that it has finished stay cached."""
+        self._arrivals.pop(number, None)
+        for key, task in list(self._tasks.items()):
+            if task.jobs.pop(number, None) and not task.jobs:
+                self._tasks.pop(key).steps.close()
+
+    @torch.inference_mode()
+    def step(self) -> None:
+        tasks = self._wanted()
+        task = tasks[0] if self._owed > 0 else min(tasks, key=lambda task: task.rank)
+        start = time.perf_counter()
+        for number in task.jobs.keys() & self._arrivals:
+            self._encoder.report("queue_wait", start - self._arrivals.pop(number))
+        done = next(task.steps)
+        share = OLDEST_SHARE - (task is tasks[0])
+        contested = any(other.rank < tasks[0].rank for other in tasks)
+        self._owed = self._owed + share * (time.perf_counter() - start) if contested else 0
+        if done:
+            self._reply(done)
+            self.remove(done.number)
+
+    def _wanted(self) -> list[_Task]:
+        tasks = list(self._tasks.values())
+        return [task for task in tasks if not task.background] or tasks
+
+    def _serve(self, task: _Task) -> Generator[Done | None, None, None]:
+        encoder = self._encoder
+        signals = yield from encoder.encode(task.draft, lambda: (t.draft for t in self._wanted()))
+        clock = Clock(encoder.backbone.device, encoder.report)
+        while True:
+            job, start = next(iter(task.jobs.values())), clock.now()
+            merged = encoder.merge(signals, job.options)
+            clock.add("merge", start)
+            merged = merged.to("cpu")
+            clock.flush()
+            yield Done(job.number, merged)

@@ -1,0 +1,76 @@
+"""What the API process and an encoder process tell each other, over a private socket."""
+
+import pickle
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from merge3d.encoder import Merged
+from merge3d.options import Options
+from merge3d.scene import Scene
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The first message to an encoder."""
+
+    model: str
+    hub: dict[str, Any]  # keywords for the download
+    config: PreTrainedConfig
+    device: torch.device
+    dtype: torch.dtype
+    threads: int
+    cache_bytes: int
+    max_frames: int
+
+
+@dataclass(frozen=True)
+class Job:
+    number: int
+    scene: Scene
+    options: Options
+    background: bool = False  # nobody is waiting for it yet
+
+
+@dataclass(frozen=True)
+class Cancel:
+    number: int
+
+
+@dataclass(frozen=True)
+class Ready:
+    gpu_share: float  # of its card's memory, how much the encoder needs
+
+
+@dataclass(frozen=True)
+class Done:
+    number: int
+    merged: Merged
+
+
+@dataclass(frozen=True)
+class Measured:
+    name: str
+    amount: float
+
+
+def send(file: IO[bytes], message: object) -> None:
+    """`pickle.load` receives it."""
+    _Pickler(file, protocol=5).dump(message)
+    file.flush()
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """A tensor's memory goes straight into the socket."""
+        if not isinstance(value, Tensor):
+            return NotImplemented
+        return _tensor, (value.contiguous().view(torch.uint8).numpy(), value.dtype)
+
+
+def _tensor(content: np.ndarray, dtype: torch.dtype) -> Tensor:
+    return torch.from_numpy(content).view(dtype)
