@@ -17,6 +17,9 @@ from merge3d_server.settings import MB, Settings
 
 CPU_CACHED_TOKENS = 65_536
 SMALL_MACHINE_CORES = 8
+# OpenMP's threads spin for milliseconds by default. If an encoder holds their partner's core
+# meanwhile, both processes become six times slower.
+ENGINE_SPINS = "3000"
 MERGED_SHARE = 8  # one part in this many of the encoder cache holds merged tokens
 
 
@@ -47,8 +50,7 @@ def _fast_dtype(wanted: torch.dtype) -> torch.dtype:
 
 
 def tune_for_cpu(args: Namespace, config: Any) -> None:
-    # Threads that spin while the other process holds their partner's core are six times slower.
-    for name, value in (cpu_environment() | {"GOMP_SPINCOUNT": "3000"}).items():
+    for name, value in (cpu_environment() | {"GOMP_SPINCOUNT": ENGINE_SPINS}).items():
         os.environ.setdefault(name, value)
     if args.dtype == "auto":
         args.dtype = str(_fast_dtype(config.dtype)).removeprefix("torch.")
@@ -56,14 +58,15 @@ def tune_for_cpu(args: Namespace, config: Any) -> None:
         args.enforce_eager = True  # compiling takes minutes and a C++ compiler
     if args.worker_cls == "auto":
         args.worker_cls = "merge3d_server.engine.cpu_worker.Worker"
+    if not (args.scheduler_cls or args.async_scheduling or args.long_prefill_token_threshold):
+        args.scheduler_cls = "merge3d_server.engine.cpu_scheduler.Scheduler"
     if args.block_size is None:
         args.block_size = 32  # a merged scene is often shorter than vLLM's 128-token block
     if args.kv_cache_memory_bytes is None:
         text = config.get_text_config()
-        width = text.num_key_value_heads * text.hidden_size // text.num_attention_heads
-        token = (
-            2 * text.num_hidden_layers * width * (4 if args.dtype in ("float", "float32") else 2)
-        )
+        head = getattr(text, "head_dim", text.hidden_size // text.num_attention_heads)
+        size = 4 if args.dtype in ("float", "float32") else 2
+        token = 2 * text.num_hidden_layers * text.num_key_value_heads * head * size
         free = psutil.virtual_memory().available
         affordable = min(free, get_cgroup_memory_limit() or free) // 8 // token
         tokens = max(min(CPU_CACHED_TOKENS, affordable), args.max_model_len)

@@ -1,14 +1,22 @@
 """What `merge3d serve` chooses and refuses, on vLLM's real configuration code."""
 
+import json
 import os
 from unittest.mock import patch
 
 import pytest
+import torch
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
+from vllm.sampling_params import SamplingParams
+from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec
+from vllm.v1.request import Request
+from vllm.v1.structured_output import StructuredOutputManager
 
 from merge3d.backbones import SmolVLM
+from merge3d_server import machine
 from merge3d_server.serve import parse
+from tests.vgllm.make_checkpoint import CHAT_TEMPLATE
 
 
 @pytest.fixture(autouse=True)
@@ -33,6 +41,8 @@ def test_defaults_on_a_cpu(capsys):
         (["--retention", "30"], r"retention must be a number in \(0, 1\]"),
         (["--max-frames", "0"], "--max-frames"),
         (["--api-server-count", "2"], "stored scenes"),
+        (["--encoder-devices", "cpu", "cuda:99"], "no cuda:99; the devices are cpu"),
+        (["--chat-template", "{{ messages[0].role }}"], "marks 0 of 2 frames.*--chat-template"),
     ],
 )
 def test_bad_flags(tiny_path, flags, reason):
@@ -57,11 +67,7 @@ def test_unsupported_checkpoints(checkpoint, changes, reason):
 @pytest.mark.parametrize(
     ("flags", "reason"),
     [
-        (["--pipeline-parallel-size", "2"], "(?i)pipeline parallel"),
-        (
-            ["--speculative-config", '{"method": "ngram", "num_speculative_tokens": 2}'],
-            "speculative",
-        ),
+        (["--speculative-config", '{"method": "ngram_gpu", "num_speculative_tokens": 2}'], "ngram"),
         (["--enable-prompt-embeds"], "prompt-embeds"),
         (["--enable-mm-embeds"], "mm-embeds"),
         (["--limit-mm-per-prompt", '{"image": 4}'], "--max-frames"),
@@ -71,3 +77,60 @@ def test_unsupported_checkpoints(checkpoint, changes, reason):
 def test_features_that_cannot_work(tiny_path, flags, reason):
     with pytest.raises((ValueError, NotImplementedError), match=reason):
         AsyncEngineArgs.from_cli_args(parse([str(tiny_path), *flags])).create_engine_config()
+
+
+def test_of_two_chat_templates_the_processors_is_chosen(checkpoint):
+    file = checkpoint() / "tokenizer_config.json"
+    text_only = "{% for turn in messages %}{{ turn['role'] + turn['content'] }}{% endfor %}"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"chat_template": text_only}))
+    assert parse([str(file.parent)]).chat_template == CHAT_TEMPLATE
+    file.with_name("chat_template.json").unlink()
+    with pytest.raises(SystemExit, match="cannot write a prompt with frames"):
+        parse([str(file.parent)])
+
+
+@pytest.mark.skipif(not current_platform.is_cpu(), reason="these are a CPU's settings")
+def test_a_containers_limits_set_the_threads_and_the_stores(monkeypatch):
+    """vLLM reads the limits from the control group, which a test cannot portably create."""
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+    monkeypatch.setattr(machine, "available_cpu_count", lambda: 3)
+    monkeypatch.setattr(machine, "get_cgroup_memory_limit", lambda: 8 * 2**30)
+    for name in ("OMP_NUM_THREADS", "VLLM_CPU_OMP_THREADS_BIND"):
+        os.environ.pop(name, None)
+    args = parse(["--frame-cache-mb", "300"])
+    assert (os.environ["OMP_NUM_THREADS"], os.environ["VLLM_CPU_OMP_THREADS_BIND"]) == (
+        "3",
+        "nobind",
+    )
+    assert (args.encoder_cache_mb, args.scene_store_mb, args.frame_cache_mb) == (1024, 1024, "300")
+    assert args.kv_cache_memory_bytes < 1.1 * 2**30
+
+
+def test_the_engine_gets_what_the_encoders_leave_of_the_fullest_card():
+    first, second = torch.device("cuda:0"), torch.device("cuda:1")
+    assert machine.engine_share(0.9, []) == 0.9
+    needs = [(first, 0.2), (second, 0.3), (first, 0.2)]
+    assert machine.engine_share(0.9, needs) == pytest.approx(0.5)
+    with pytest.raises(ValueError, match=r"40% of the GPU.*--max-frames"):
+        machine.engine_share(0.35, needs)
+
+
+@pytest.mark.skipif(not current_platform.is_cpu(), reason="this is a CPU's scheduler")
+def test_a_prompt_is_cut_into_short_steps_only_beside_a_stream(tiny_path):
+    args = parse([str(tiny_path), "--no-enable-prefix-caching"])
+    config = AsyncEngineArgs.from_cli_args(args).create_engine_config()
+    config.cache_config.num_gpu_blocks = 500
+    spec = FullAttentionSpec(block_size=32, num_kv_heads=2, head_size=64, dtype=torch.float32)
+    cache = KVCacheConfig(500, [], [KVCacheGroupSpec(["layer"], spec)])
+    scheduler = config.scheduler_config.get_scheduler_cls()(
+        config, cache, StructuredOutputManager(config), block_size=32
+    )
+
+    def step(*arrivals):
+        for name in arrivals:
+            scheduler.add_request(Request(name, [ord(name)] * 900, SamplingParams(), None))
+        return scheduler.schedule().num_scheduled_tokens
+
+    assert step("a") == {"a": 900}
+    scheduler.requests["a"].append_output_token_ids(1)
+    assert step("b", "c") == {"a": 1, "b": 16, "c": 16}

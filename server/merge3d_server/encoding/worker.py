@@ -1,5 +1,6 @@
 """The API process's end of one encoder process, from its start to its death."""
 
+import os
 import pickle
 import socket
 import subprocess
@@ -39,6 +40,7 @@ class Worker:
                 [sys.executable, "-P", "-m", f"{__package__}.process", str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
+                env=os.environ | {"GOMP_SPINCOUNT": "0"},  # an idle thread leaves its core at once
             )
             self._from, self._to = ours.makefile("rb"), ours.makefile("wb")
         self._sender = ThreadPoolExecutor(1)
