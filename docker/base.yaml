@@ -12,7 +12,12 @@ services:
     stop_grace_period: 150s # the server gives running streams 120 s
   gpu:
     extends: server
-    build: {context: .., target: gpu}
+    build:
+      context: ..
+      args:
+        VLLM_IMAGE: vllm/vllm-openai:${MERGE3D_VLLM_TAG:-v0.32.0}
+    environment:
+      VLLM_ENABLE_CUDA_COMPATIBILITY:
     command: ["${MERGE3D_MODEL:-zd11024/vgllm-qa-vggt-4b}"]
 
 volumes:

@@ -3,7 +3,10 @@ name: merge3d
 services:
   server:
     extends: {file: base.yaml, service: server}
-    build: {context: .., target: cpu}
+    build:
+      context: ..
+      args:
+        VLLM_IMAGE: vllm/vllm-openai-cpu:v0.32.0
     command: ["${MERGE3D_MODEL:-HuggingFaceTB/SmolVLM2-500M-Video-Instruct}"]
     ports: ["${MERGE3D_PORT:-8000}:8000"]
 

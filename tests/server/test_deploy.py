@@ -27,9 +27,9 @@ DOCKER = Path(__file__).parents[2] / "docker"
     ],
 )
 def test_compose_files(program, file, model, gpus):
-    def config(key):
+    def config(key, **variables):
         command = [program("docker-compose"), "-f", DOCKER / file, "config", "--format", "json"]
-        env = os.environ | {"MERGE3D_API_KEY": key}
+        env = os.environ | {"MERGE3D_API_KEY": key} | variables
         return subprocess.run(command, env=env, capture_output=True, text=True)
 
     assert "set MERGE3D_API_KEY" in config("").stderr
@@ -38,8 +38,14 @@ def test_compose_files(program, file, model, gpus):
     for server in servers:
         assert (server["command"], server["environment"]["VLLM_API_KEY"]) == ([model], "secret")
         assert (server["restart"], server["volumes"][0]["target"]) == ("unless-stopped", "/cache")
-        dockerfile = Path(server["build"]["context"], "Dockerfile").read_text()
-        assert f":v0.32.0 AS {server['build']['target']}" in dockerfile
+        assert (
+            server["build"]["args"]["VLLM_IMAGE"]
+            == f"vllm/vllm-openai{'' if gpus else '-cpu'}:v0.32.0"
+        )
+    older = config("secret", MERGE3D_VLLM_TAG="v0.32.0-cu129", VLLM_ENABLE_CUDA_COMPATIBILITY="1")
+    for server in (s for s in json.loads(older.stdout)["services"].values() if "deploy" in s):
+        assert server["build"]["args"]["VLLM_IMAGE"] == "vllm/vllm-openai:v0.32.0-cu129"
+        assert server["environment"]["VLLM_ENABLE_CUDA_COMPATIBILITY"] == "1"
 
 
 def test_the_containers_health_check(tiny):
