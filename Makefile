@@ -4,7 +4,7 @@ BIN := .venv/bin
 READY := .venv/ready-$(EXTRA)
 OVERRIDE := $(if $(filter cpu,$(EXTRA)),--override cpu-overrides.txt)
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint gpu-check
 
 install: $(READY)
 
@@ -14,6 +14,11 @@ demo: $(READY)
 test: lint
 	bash tests/install-tools.sh
 	$(BIN)/pytest $(ARGS)
+
+# With no .venv, a Python that holds PyTorch is used as it is, so that nothing is downloaded.
+HAS_TORCH = $(shell test ! -d .venv && $(PYTHON) -c 'import torch, transformers' 2>/dev/null && echo yes)
+gpu-check:
+	$(if $(HAS_TORCH),$(PYTHON),$(MAKE) install && $(BIN)/python) -m benchmarks.gpu_check $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """Good, bad and abandoned requests at once, against tiny VG-LLM on loopback.
 
-Exits non-zero on a 5xx other than 503, an answer unlike its lone run, or growing memory.
+The encoder is killed three times. Exits non-zero on a 5xx other than 503, an answer unlike its lone
+run, or growing memory.
 """
 
 import random
@@ -81,7 +82,9 @@ class Soak:
         response = self._post(spoiled(body, rng) if kind < 0.35 else body)
         if response.status_code == 503 and "Retry-After" in response.headers:
             time.sleep(float(response.headers["Retry-After"]))
-            return "503 with Retry-After"
+            return (
+                f"503 with Retry-After: {'encoder' if 'encoder' in response.text else 'queue full'}"
+            )
         if response.status_code != (400 if kind < 0.35 else 200):
             return f"FAULT: status {response.status_code}: {response.text[:200]}"
         if kind < 0.35:
@@ -112,20 +115,33 @@ def tiny_server(folder: str, flags: str) -> Server:
     return Server([MERGE3D, "serve", folder, "--dtype", "float32", *flags.split()])
 
 
+def kill_an_encoder(server: Server) -> None:
+    for _ in range(600):  # the last one's successor may still be starting
+        if encoders := server.named("Encoder"):
+            return encoders[0].kill()
+        time.sleep(0.1)
+
+
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--clients", type=int, default=16)
+    parser.add_argument("--kills", type=int, default=3, help="spread over the first half")
     args = parser.parse_args()
+    kills = {args.requests * (n + 1) // (2 * args.kills + 2) for n in range(args.kills)}
     outcomes, memory = Counter[str](), []
     with tempfile.TemporaryDirectory() as folder, tiny_server(folder, FLAGS) as server:
-        soak, processes = Soak(server, max(1, args.requests // 10)), server.processes()
+        soak = Soak(server, max(1, args.requests // 10))
         with ThreadPoolExecutor(args.clients) as clients:
             for outcome in tqdm(
                 clients.map(soak.request, range(args.requests)), "soak", args.requests
             ):
                 outcomes[outcome] += 1
-                memory.append(sum(process.memory_info().rss for process in processes) / MB)
+                memory.append(server.resident_bytes() / MB)
+                if len(memory) in kills:
+                    kill_an_encoder(server)
+        restarts = int(server.metrics()["merge3d_encoder_restarts_total"])
+        outcomes["encoder restarts" if restarts == args.kills else "FAULT: restarts"] = restarts
         if not server.healthy():
             outcomes["FAULT: unhealthy at the end"] += 1
 

@@ -1,4 +1,4 @@
-"""VG-LLM with formula weights: bfloat16 parity, then the encoders' and the merge's cost.
+"""VG-LLM with formula weights: 16-bit parity, then the encoders' and the merge's cost.
 
 Needs no vLLM and no download. Full size by default on a GPU, tiny on a CPU.
 """
@@ -19,7 +19,7 @@ from benchmarks.measure import compare
 from merge3d.backbones.vgllm import VGLLM
 from merge3d.layers.groups import kept_count
 from merge3d.layers.steps import finish
-from merge3d.layers.weights import Weights
+from merge3d.layers.weights import Weights, default_dtype
 from merge3d.markdown import table
 from merge3d.merge.methods import merge3d
 from merge3d.merge.plus import cover
@@ -29,7 +29,7 @@ from tests.support.kit import CASES, KIT, error, pixels_of, read_manifest, tenso
 
 Row = dict[str, Any]
 # Root mean square error over the expected root mean square. Rounding alone gives about 0.01.
-BFLOAT16_LIMIT = 0.03
+SIXTEEN_BIT_LIMIT = 0.03
 MODELS = {"tiny": "tiny-v2", "full": "vgllm-4b"}
 
 
@@ -56,18 +56,21 @@ def fused(backbone: VGLLM, pixels: Tensor, retention: float = 1) -> Tensor:
 
 
 def parity(device: torch.device) -> Iterator[Row]:
-    config, tensors = load("tiny", device, torch.bfloat16)
+    """Tiny VG-LLM's fused tokens in 16 bits, against its authors' code."""
+    dtype = default_dtype(device) if device.type == "cuda" else torch.bfloat16
+    config, tensors = load("tiny", device, dtype)
     for case in "abcde":
         config.reference_frame = CASES[case]["reference_frame"]
-        backbone = VGLLM(config, Weights(tensors, device, torch.bfloat16))
+        backbone = VGLLM(config, Weights(tensors, device, dtype))
         images = [Image.open(KIT / frame).convert("RGB") for frame in CASES[case]["frames"]]
         scene = backbone.layout.scene([backbone.layout.prepare(image) for image in images], "crop")
         ours = fused(backbone, pixels_of(scene))
-        yield {"case": case, "bfloat16 error of fused": error(case, "fused", ours, rms=True)}
+        off = error(case, "fused", ours, rms=True)
+        yield {"case": case, "dtype": dtype, "error": off, "passed": off < SIXTEEN_BIT_LIMIT}
 
 
 def encoders(size: str, frames: int, device: torch.device, repeats: int) -> Iterator[Row]:
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    dtype = default_dtype(device)
     config, tensors = load(size, device, dtype)
     backbone = VGLLM(config, Weights(tensors, device, dtype))
     pixels = torch.randint(256, (frames, 3, 336, 518), dtype=torch.uint8, device=device)
@@ -83,7 +86,7 @@ def encoders(size: str, frames: int, device: torch.device, repeats: int) -> Iter
 
 
 def merges(total: int, width: int, device: torch.device, repeats: int, peer: bool) -> Iterator[Row]:
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    dtype = default_dtype(device)
     features, features_3d = torch.randn(2, total, width, device=device, dtype=dtype)
     score_2d, score_3d = torch.rand(2, total, device=device)
     key_2d, key_3d = torch.randn(total, 80, device=device), torch.randn(total, 64, device=device)
@@ -100,26 +103,31 @@ def merges(total: int, width: int, device: torch.device, repeats: int, peer: boo
         yield {"merge at 0.1": name, "N": total, "seconds": seconds, "extra MB": round(extra)}
 
 
-@torch.inference_mode()
-def main(argv: list[str] | None = None) -> None:
+def all_merges(size: str, device: torch.device, repeats: int) -> Iterator[Row]:
+    """The merge alone, on random signals."""
+    total, width = (8064, 2048) if size == "full" else (504, 256)
+    yield from merges(total, width, device, repeats, peer=True)
+    yield from merges(4 * total, width, device, repeats, peer=False)
+
+
+def parser(description: str | None) -> ArgumentParser:
     gpu = torch.cuda.is_available()
-    parser = ArgumentParser(description=__doc__)
+    parser = ArgumentParser(description=description)
     parser.add_argument("--size", choices=MODELS, default="full" if gpu else "tiny")
     parser.add_argument("--frames", type=int, default=20 if gpu else 2)
     parser.add_argument("--repeats", type=int, default=3)
-    args = parser.parse_args(argv)
-    device = torch.device("cuda" if gpu else "cpu")
-    print(torch.cuda.get_device_name() if gpu else f"CPU, {torch.get_num_threads()} threads")
+    parser.set_defaults(device=torch.device("cuda" if gpu else "cpu"))
+    return parser
 
-    errors = list(parity(device))
-    print(table(errors), end="\n\n", flush=True)
-    if not all(row["bfloat16 error of fused"] < BFLOAT16_LIMIT for row in errors):
-        sys.exit(f"bfloat16 parity failed: the limit is {BFLOAT16_LIMIT}")
-    total, width = (8064, 2048) if args.size == "full" else (504, 256)
-    rows = list(merges(total, width, device, args.repeats, peer=True))
-    rows += merges(4 * total, width, device, args.repeats, peer=False)
-    print(table(rows), end="\n\n", flush=True)
-    print(table(list(encoders(args.size, args.frames, device, args.repeats))))
+
+@torch.inference_mode()
+def main() -> None:
+    args = parser(__doc__).parse_args()
+    print(table(errors := list(parity(args.device))), end="\n\n", flush=True)
+    if not all(row["passed"] for row in errors):
+        sys.exit(f"parity failed: the limit is {SIXTEEN_BIT_LIMIT}")
+    print(table(list(all_merges(args.size, args.device, args.repeats))), end="\n\n", flush=True)
+    print(table(list(encoders(args.size, args.frames, args.device, args.repeats))))
 
 
 if __name__ == "__main__":

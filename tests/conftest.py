@@ -7,9 +7,11 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from examples.room import render
 from merge3d.backbones import SmolVLM
 from merge3d.encoder import Encoder
 from tests.support.kit import KIT, write_checkpoint
+from tests.support.parity import Reference
 from tests.support.servers import MERGE3D, Server
 
 settings.register_profile(
@@ -64,6 +66,16 @@ def smol():
     with Server([*command, "--max-num-batched-tokens", 100], timeout=1800) as server:
         yield server
         assert server.healthy(), server.log()[-20000:]
+
+
+@pytest.fixture(scope="session")
+def views(tmp_path_factory):
+    return render(tmp_path_factory.mktemp("room"), views=3)
+
+
+@pytest.fixture(scope="session")
+def reference(views):
+    return Reference(Encoder.load(SmolVLM.checkpoint, "cpu"), views)
 
 
 @pytest.fixture(params=["tiny", "smol"])

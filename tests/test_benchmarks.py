@@ -18,8 +18,7 @@ from tests.support.samples import unseen_files
 WITHOUT_SERVER_PACKAGES = """
 import runpy, sys
 sys.modules.update(dict.fromkeys(["vllm", "openai", "av", "pillow_heif", "blake3", "pydantic"]))
-sys.argv[1:] = ["--repeats", "1", "--frames", "1"]
-runpy.run_module("benchmarks.vgllm", run_name="__main__")
+runpy.run_module("benchmarks.gpu_check", run_name="__main__")
 """
 
 
@@ -36,12 +35,30 @@ def test_the_literal_merge_equals_ours():
     torch.testing.assert_close(plain.merge(signals, 20), ours)
 
 
-def test_the_gpu_command_runs_at_tiny_size():
-    command = [sys.executable, "-c", WITHOUT_SERVER_PACKAGES]
+def gpu_check(command, folder):
+    flags = ["--size", "tiny", "--repeats", "1", "--frames", "1", "--max-frames", "2"]
+    command = [sys.executable, *command, *flags, "--out", folder / "report.md"]
     done = subprocess.run(command, cwd=KIT.parents[1], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
-    for row in ("| e |", "| literal pseudo-code |", "| plain eager specification |"):
-        assert row in done.stdout
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return (folder / "report.md").read_text()
+
+
+def test_without_vllm_the_gpu_check_does_the_librarys_part(tmp_path):
+    report = gpu_check(["-c", WITHOUT_SERVER_PACKAGES], tmp_path)
+    for row in (
+        "| e |",
+        "| literal pseudo-code |",
+        "| plain eager specification |",
+        "largest scene",
+    ):
+        assert row in report
+    assert "vLLM is not installed" in report and "All checks passed" in report
+
+
+@pytest.mark.slow
+def test_the_whole_gpu_check(tmp_path):
+    report = gpu_check(["-m", "benchmarks.gpu_check"], tmp_path)
+    assert "| compiled |" in report and "| follow-up |" in report and "All checks passed" in report
 
 
 @pytest.mark.parametrize("way", [Chat, Ask, Command])

@@ -107,7 +107,7 @@ def test_equal_patches_are_grouped_first():
 
 
 @pytest.mark.parametrize(
-    ("module", "absent"), [("merge3d.encoder", "vllm"), ("merge3d.cli", "torch")]
+    ("module", "absent"), [("merge3d_server.encoding.process", "vllm"), ("merge3d.cli", "torch")]
 )
 def test_imports_run_one_way(module, absent):
     code = f"import sys, {module}; sys.exit({absent!r} in sys.modules)"

@@ -96,6 +96,14 @@ def test_scores_equal_the_full_attention_map():
     torch.testing.assert_close(received(q, k), full.float())
 
 
+def test_scores_of_bfloat16_queries_come_from_unrounded_logits():
+    q, k = (
+        3 * torch.randn(2, 1, 2, 200, 16, generator=torch.Generator().manual_seed(0))
+    ).bfloat16()
+    full = (q.double() @ k.double().mT / 4).softmax(-1).mean((1, 2))
+    torch.testing.assert_close(received(q, k), full.float())
+
+
 def test_a_token_of_size_n_acts_as_n_copies():
     q, k, v = torch.randn(3, 1, 2, 5, 8, generator=torch.Generator().manual_seed(0))
     size = torch.tensor([1, 3, 2, 1, 4])

@@ -91,6 +91,19 @@ def test_full_size_vggt(tiny_encoder):
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_in_16_bits_vggts_stream_stays_float32(tiny_path, dtype):
+    encoder, streams = Encoder.load(str(tiny_path), "cpu", dtype), set()
+    vggt = encoder.backbone.geometry
+    for block in (*vggt.dino.encoder.layer, *vggt.aggregator.global_blocks):
+        block.register_forward_hook(
+            lambda _, inputs, out: streams.add((inputs[0].dtype, out.dtype))
+        )
+    fused = encoder.signals(read(encoder, "b"), AUTHORS).fused
+    assert (streams, fused.dtype) == ({(torch.float32, torch.float32)}, dtype)
+    assert error("b", "fused", fused, rms=True) < 0.015
+
+
 def test_layer_norm_epsilons(tiny_encoder):
     """The expected outputs cannot tell these apart."""
 

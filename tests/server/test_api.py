@@ -6,6 +6,7 @@ import json
 import pytest
 from PIL import Image
 
+from merge3d_server.api.metrics import STAGES
 from tests.support import media_files
 from tests.support.calls import (
     QUESTION,
@@ -117,6 +118,8 @@ def test_a_bad_option_is_named_on_every_route(either, name, value, hint):
 
 def test_no_option_is_silently_ignored(tiny, smol):
     assert_error(post_chat(tiny, A, body={"retention": 0.1}), 400, "retention", "misplaced")
+    nested = {"chat_template_kwargs": {"merge3d": {"retention": 0.1}}}
+    assert_error(post_chat(tiny, A, body=nested), 400, "misplaced")
     assert_error(post_chat(tiny, A, body={"merge3d": 0.1}), 400, "object")
     assert_error(post_files(tiny, "/v1/scenes", [A], retention=0.1), 400, "retention")
     assert_error(post_chat(smol, A, fit="crop"), 400, "fit", "VG-LLM")
@@ -197,6 +200,8 @@ def test_metrics_count_tokens_and_bytes(tiny):
     assert [after[name] - before[name] for name in names] == [504, 126]
     assert all(after[f"merge3d_cache_bytes:{cache}"] > 0 for cache in ("encoder", "frames"))
     assert all(value > 0 for name, value in after.items() if "merge3d_stage_seconds" in name)
+    assert all(after[f"merge3d_stage_duration_seconds_count:{stage}"] > 0 for stage in STAGES)
+    assert after["merge3d_queue_wait_seconds_count"] > 0
 
 
 def test_the_docs_describe_our_routes(tiny):

@@ -86,7 +86,7 @@ def test_the_official_wheel_and_its_benchmark_client(install, tiny, tiny_path, t
     script = ROOT / "tests/server/official_wheel.py"
     found = run(tools / "python", script, tiny_path, input=messages, env=env).stdout
     found = json.loads(found.splitlines()[-1])
-    assert (found["version"], found["rows"]) == ("0.32.0", 50 + 2)  # 2 markers between the frames
+    assert (found["version"], found["rows"]) == ("0.32.0", 50)
     assert "/v1/ask" in found["routes"] and "/invocations" not in found["routes"]
 
     env = os.environ | {"PATH": f"{tools}:{os.environ['PATH']}", **connection(tiny)}

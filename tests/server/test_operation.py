@@ -2,26 +2,26 @@
 
 from contextlib import ExitStack
 
-import psutil
 import pytest
 from safetensors.torch import load_file, save_file
 
 from merge3d_client import Client
-from tests.support.calls import A, B, C, assert_error, endless, post_chat, post_files, store, until
+from tests.support.calls import (
+    A,
+    B,
+    C,
+    assert_error,
+    endless,
+    gone,
+    post_chat,
+    post_files,
+    store,
+    until,
+)
 from tests.support.samples import part
 from tests.support.servers import MERGE3D, Server
 
 ENDLESS = endless()
-
-
-def gone(processes):
-    def ended(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    return all(map(ended, processes))
 
 
 @pytest.fixture(scope="module")
@@ -89,12 +89,3 @@ def test_sigterm_finishes_running_streams_and_leaves_no_worker(small):
     assert '"finish_reason":"length"' in last and done == "data: [DONE]"
     assert small.process.wait(60) == 0
     until(lambda: gone(processes))
-
-
-def test_a_dead_engine_turns_health_red_and_exits_non_zero(tiny_path):
-    with Server([MERGE3D, "serve", tiny_path]) as server:
-        processes = server.processes()
-        next(process for process in processes if "Engine" in process.name()).kill()
-        until(lambda: not server.healthy())
-        assert server.process.wait(60) != 0
-        until(lambda: gone(processes))

@@ -8,10 +8,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import httpx
 import psutil
 import pytest
+import torch
 
 from merge3d.errors import InputError
+from merge3d.prompt import Prompt
 from merge3d_server import register
 from merge3d_server.api.urls import Urls
+from merge3d_server.engine.item import engine_input
 from tests.support.calls import QUESTION, A, assert_error, post_chat
 from tests.support.samples import part
 
@@ -98,11 +101,18 @@ def test_it_listens_on_loopback_and_sends_no_statistics(tiny):
     assert tiny.processes()[1].environ()["VLLM_NO_USAGE_STATS"] == "1"
 
 
-def test_vllm_does_not_log_the_inputs_of_a_failed_step():
+def test_a_crash_report_is_whole_but_for_a_scenes_rows():
     from vllm.logging_utils import dump_input
 
     register()
-    assert not dump_input.logger.filter(logging.makeLogRecord({}))
+    whole = Prompt.expand(torch.tensor([1, 0, 2]), 0, torch.zeros(3, 1, dtype=torch.long))
+    scene = engine_input(whole, torch.arange(1), torch.ones(1, 4), "key")["mm_kwargs"]
+
+    def logged(inputs):
+        return dump_input.logger.filter(logging.makeLogRecord({"msg": "%s", "args": (inputs,)}))
+
+    assert not logged(str(scene))
+    assert logged("mm_features=[{'pixel_values': ...}] of a stock model")
 
 
 def test_the_log_holds_no_frames_questions_or_keys(tiny):

@@ -5,81 +5,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from PIL import Image
-from transformers import AutoProcessor, SmolVLMForConditionalGeneration
 
-from examples.room import render
-from merge3d.backbones import SmolVLM
-from merge3d.encoder import Encoder
-from merge3d.options import Options
-from tests.support import naive
-from tests.support.calls import assert_logprobs, chat, tokens, user
+from tests.support.calls import assert_error, assert_logprobs, chat, post_chat, store, tokens, user
+from tests.support.samples import part
 
 KITCHEN = Path(__file__).parents[3] / "shared/scenes/kitchen/frames"
 QUESTION = "What color is the sofa?"
-
-
-@pytest.fixture(scope="module")
-def views(tmp_path_factory):
-    return render(tmp_path_factory.mktemp("room"), views=3)
-
-
-@pytest.fixture(scope="module")
-def encoder():
-    return Encoder.load(SmolVLM.checkpoint, "cpu")
-
-
-class Reference:
-    """transformers' own processor and model. Only the merge's guiding signals are ours."""
-
-    def __init__(self, encoder, views):
-        self.processor = AutoProcessor.from_pretrained(SmolVLM.checkpoint, do_image_splitting=False)
-        self.model = SmolVLMForConditionalGeneration.from_pretrained(
-            SmolVLM.checkpoint, dtype=torch.float32, attn_implementation="eager"
-        ).requires_grad_(False)
-        self.images = [Image.open(view) for view in views]
-        self.pixels = self.processor.image_processor(
-            [self.images], return_tensors="pt"
-        ).pixel_values
-        self.tower = self.model.get_image_features(self.pixels, output_attentions=True)
-        self.tower.attentions = self.tower.attentions[-1:]
-        self.signals = encoder.signals(encoder.read(views), Options())
-
-    def ids(self, messages, answer):
-        turns = [
-            turn
-            | {"content": [{"type": "image"} if "image_url" in p else p for p in turn["content"]]}
-            for turn in messages
-        ]
-        text = self.processor.apply_chat_template(turns, add_generation_prompt=True)
-        images = [self.images] if "<image>" in text else None
-        return torch.tensor(self.processor(text=text, images=images).input_ids[0] + answer[:-1])
-
-    def check(self, completion, messages, retention=1):
-        answer = tokens(completion)
-        ids = self.ids(messages, answer)
-        rows = self.model.get_input_embeddings()(ids)
-        visual = (ids == self.model.config.image_token_id).nonzero()[:, 0]
-        stays = torch.ones_like(ids, dtype=torch.bool)
-        if len(visual):
-            s, count = self.signals, round(retention * 100) * len(visual) // 100
-            signals = self.tower.pooler_output.flatten(0, 1), s.score_2d, s.key_2d, s.features_3d
-            kept, _, merged = naive.merge3d(*(x.double().numpy() for x in signals), count)
-            stays[visual] = False
-            stays[visual[kept]] = True
-            rows[visual[kept]] = torch.tensor(merged).float()
-        logits = self.model(
-            inputs_embeds=rows[None, stays],
-            position_ids=stays.nonzero().T,
-            attention_mask=torch.ones(1, int(stays.sum())),
-        ).logits
-        assert_logprobs(completion, logits[0, -len(answer) :].log_softmax(-1))
-        assert completion.usage.prompt_tokens == int(stays.sum()) - len(answer) + 1
-
-
-@pytest.fixture(scope="module")
-def reference(encoder, views):
-    return Reference(encoder, views)
 
 
 def test_2d_scores_are_the_last_layers_attention(reference):
@@ -144,3 +75,21 @@ def test_the_kitchen_cabinets_are_red_and_a_second_ratio_runs_no_encoder(smol):
     assert gained["merge3d_scene_cache_hits_total"] == 1
     assert gained["merge3d_stage_seconds_total:2d"] == gained["merge3d_stage_seconds_total:3d"] == 0
     assert gained["merge3d_frames_decoded_total"] == 0
+
+
+def test_an_answer_ends_at_the_models_last_position(smol, views):
+    """Merged, these 64 frames take few tokens, and still more than half of the 8,192 positions."""
+    options, body = (
+        {"retention": 0.001, "encoder_retention": 0.05},
+        {"max_tokens": 40, "ignore_eos": True},
+    )
+    frames = [part(f"scene:{store(smol, *[views[0]] * 64)['id']}")]
+    unmerged = smol.http.post("/tokenize", json={"messages": [user(*frames, " a")]}).json()["count"]
+    room = 8192 - unmerged
+    answer = post_chat(smol, *frames, " a" * (room - 4), body=body, **options).json()
+    assert (answer["usage"]["completion_tokens"], answer["choices"][0]["finish_reason"]) == (
+        5,
+        "length",
+    )
+    refused = post_chat(smol, *frames, " a" * (room + 1), body=body, **options)
+    assert_error(refused, 400, "8192 positions")

@@ -8,29 +8,8 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.calls import A, B, C, assert_logprobs, assert_same, chat, sdk, tokens, user
 from tests.support.kit import CASES, KIT, expected
+from tests.support.parity import FIRST, check, check_together, messages
 from tests.support.servers import MERGE3D, Server
-
-FIRST = ["a", "b", "c", "d", "a_merge30", "a_merge10"]  # the cases with the first frame as origin
-
-
-def messages(case):
-    spec, items = CASES[CASES[case].get("base_case", case)], []
-    for index, frame in enumerate(spec["frames"]):
-        items += [f"Frame-{index}: "] * spec["frame_labels"] + [KIT / frame]
-    return [user(*items, spec["question"])]
-
-
-def check(server, case, cold=False):
-    retention, wanted = CASES[case].get("retention", 1), expected(case)
-    completion = chat(server, messages(case), 8, cold, retention=retention, fit="crop")
-    assert tokens(completion) == wanted["greedy_tokens"].tolist()
-    assert_logprobs(completion, wanted["step_logits"].log_softmax(-1))
-    assert completion.usage.prompt_tokens == len(wanted["input_ids"])
-
-
-def check_together(server, cases):
-    with ThreadPoolExecutor(len(cases)) as pool:
-        list(pool.map(lambda case: check(server, case, cold=True), cases))
 
 
 def rewrite(folder, change):

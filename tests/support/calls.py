@@ -6,6 +6,7 @@ from collections import Counter
 
 import numpy as np
 import openai
+import psutil
 import pytest
 from PIL import Image
 
@@ -29,6 +30,16 @@ def until(condition):
             return
         time.sleep(0.1)
     pytest.fail("the condition never came true")
+
+
+def gone(processes):
+    def ended(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(ended, processes))
 
 
 def endless():
@@ -106,12 +117,12 @@ def assert_same(ours, theirs):
     assert logprobs(ours) == pytest.approx(logprobs(theirs), abs=1e-3)
 
 
-def assert_logprobs(completion, wanted):
+def assert_logprobs(completion, wanted, tolerance=1e-3):
     """Each step's five best tokens have the log probabilities in `wanted` [steps, vocabulary]."""
     for step, row in zip(completion.choices[0].logprobs.content, wanted, strict=True):
         for top in step.top_logprobs:
             token = int(top.token.removeprefix("token_id:"))
-            assert top.logprob == pytest.approx(float(row[token]), abs=1e-3)
+            assert top.logprob == pytest.approx(float(row[token]), abs=tolerance)
 
 
 def assert_error(response, status, *words):

@@ -82,6 +82,22 @@ class Server:
         parent = psutil.Process(self.process.pid)
         return [parent, *parent.children(recursive=True)]
 
+    def named(self, title: str) -> list[psutil.Process]:
+        """The processes whose title holds `title`, such as Engine or Encoder."""
+        found = []
+        for process in self.processes():
+            with suppress(psutil.NoSuchProcess):
+                if title in process.name() and process.status() != psutil.STATUS_ZOMBIE:
+                    found.append(process)
+        return found
+
+    def resident_bytes(self) -> int:
+        total = 0
+        for process in self.processes():
+            with suppress(psutil.NoSuchProcess):
+                total += process.memory_info().rss
+        return total
+
     def kill(self) -> None:
         for process in self.processes():
             with suppress(psutil.NoSuchProcess):

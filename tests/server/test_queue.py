@@ -1,0 +1,126 @@
+"""The order of an encoder's work, a step at a time, on tiny VG-LLM."""
+
+import io
+import pickle
+import time
+from copy import copy
+from itertools import count
+
+import pytest
+import torch
+
+from merge3d.encoder import Encoder
+from merge3d.options import Options
+from merge3d_server.encoding import wire
+from merge3d_server.encoding.queue import Queue
+from tests.support.calls import Tally, picture
+
+OPTIONS = Options(retention=0.3)
+
+
+class Desk:
+    """A queue, with what it has answered and counted."""
+
+    def __init__(self, backbone, cache_bytes=2**30, batch=1):
+        self.backbone, self.tally, self.done = copy(backbone), Tally(), {}
+        self.backbone.batch = batch
+        encoder = Encoder(self.backbone, cache_bytes, self.tally)
+        self.queue = Queue(encoder, lambda done: self.done.update({done.number: done.merged}))
+        self.jobs = []
+
+    def add(self, seeds, options=OPTIONS, background=False, height=56):
+        layout = self.backbone.layout
+        scene = layout.scene([layout.prepare(picture(seed, (518, height))) for seed in seeds])
+        self.jobs.append(job := wire.Job(len(self.jobs), scene, options, background))
+        self.queue.add(job, time.perf_counter())
+        return job.number
+
+    def run(self, until=lambda: False):
+        while self.queue and not until():
+            self.queue.step()
+
+    def assert_each_equals_its_lone_run(self):
+        lone = Encoder(self.backbone, 0)
+        for number, merged in self.done.items():
+            job = self.jobs[number]
+            wanted = lone.merge(lone.signals(job.scene, job.options), job.options)
+            assert torch.equal(merged.plan.assignment, wanted.plan.assignment)
+            torch.testing.assert_close(merged.tokens, wanted.tokens, atol=1e-4, rtol=0)
+
+
+@pytest.fixture
+def desk(tiny_encoder):
+    desk = Desk(tiny_encoder.backbone)
+    yield desk
+    desk.assert_each_equals_its_lone_run()
+
+
+@pytest.mark.parametrize("encoded", [1, 24], ids=["between frames", "in the cross-frame stage"])
+def test_a_known_and_a_small_scene_pass_a_large_one(desk, encoded):
+    desk.add([100, 101])
+    desk.run()
+    large = desk.add(range(24))
+    desk.run(until=lambda: desk.tally["frames_encoded"] == 2 + encoded)
+    small, known = desk.add([200]), desk.add([100, 101], Options(retention=0.1))
+    desk.run()
+    assert list(desk.done)[1:] == [known, small, large]
+    assert desk.tally["frames_encoded"] == 27
+
+
+def test_a_flood_of_small_scenes_does_not_starve_a_large_one(tiny_encoder):
+    desk, seeds = Desk(tiny_encoder.backbone), count(100)
+    large = desk.add(range(4))
+    while large not in desk.done:
+        while len(desk.queue) < 3:
+            desk.add([next(seeds)])
+        desk.queue.step()
+        assert len(desk.done) < 1000
+    assert len(desk.done) > 1
+
+
+def test_requests_for_one_scene_share_its_encoding_even_with_no_cache(tiny_encoder):
+    desk = Desk(tiny_encoder.backbone, cache_bytes=0)
+    first = desk.add([0, 1, 2])
+    desk.run(until=lambda: desk.tally["frames_encoded"] == 1)
+    others = [desk.add([0, 1, 2], Options(retention=r)) for r in (0.1, 0.5)]
+    desk.queue.remove(first)
+    desk.run()
+    assert list(desk.done) == others
+    assert (desk.tally["frames_encoded"], desk.tally["scenes_encoded"]) == (3, 1)
+    desk.assert_each_equals_its_lone_run()
+
+
+def test_frames_of_different_requests_share_a_batch(tiny_encoder):
+    desk, sizes = Desk(tiny_encoder.backbone, batch=16), []
+    tower = desk.backbone.tower
+    desk.backbone.tower = lambda pixels, share: sizes.append(len(pixels)) or tower(pixels, share)
+    for seeds in ([0, 1], [1, 2], [3, 4]):
+        desk.add(seeds)
+    desk.add([5, 6], height=84)
+    desk.add([0, 1], Options(encoder_retention=0.5))
+    desk.run()
+    assert (sizes, len(desk.done)) == ([5, 2, 2], 5)
+    desk.assert_each_equals_its_lone_run()
+
+
+def test_a_cancelled_scene_takes_no_further_step_and_keeps_its_frames(desk):
+    number = desk.add(range(6))
+    desk.run(until=lambda: desk.tally["frames_encoded"] == 2)
+    desk.queue.remove(number)
+    assert not desk.queue
+    desk.add(range(6))
+    desk.run()
+    assert (list(desk.done), desk.tally["frames_encoded"]) == ([1], 6)
+
+
+def test_an_upload_waits_for_every_request(desk):
+    upload, request = desk.add([100], background=True), desk.add(range(6))
+    desk.run()
+    assert list(desk.done) == [request, upload]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.long])
+def test_tensors_cross_the_wire_whole(dtype):
+    sent, file = (100 * torch.randn(5, 3)).to(dtype).T, io.BytesIO()
+    wire.send(file, sent)
+    torch.testing.assert_close(pickle.loads(file.getvalue()), sent, atol=0, rtol=0)
