@@ -35,7 +35,7 @@ def assert_in_use(server, mode):
     elif "speculation" in mode:
         assert server.metrics()["vllm:spec_decode_num_draft_tokens_total"] > 0
     else:
-        assert "torch.compile" in server.log()
+        assert re.search("torch.compile took|Warming up model for the compilation", server.log())
     assert len(server.named("Encoder")) == 1
 
 

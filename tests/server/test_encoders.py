@@ -183,7 +183,7 @@ def test_a_dead_engine_ends_the_server_even_during_a_merge(server, clients):
     until_encoding(server, before + 1)
     processes = server.processes()
     server.named("Engine")[0].kill()
-    assert_error(merging.result(), 503)
+    assert_error(merging.result(), 503, "engine died")
     assert server.process.wait(60) != 0
     assert "the engine died" in server.log()
     until(lambda: gone(processes))

@@ -28,7 +28,7 @@ from merge3d_server.api.guard import Guard
 from merge3d_server.api.intake import Intake, UnknownSceneError
 from merge3d_server.api.metrics import CACHE_BYTES
 from merge3d_server.api.prompts import Prompts
-from merge3d_server.api.shutdown import supervise
+from merge3d_server.api.shutdown import faults, supervise
 from merge3d_server.api.urls import Urls
 from merge3d_server.encoding.worker import EncoderError
 from merge3d_server.settings import Settings
@@ -87,7 +87,9 @@ def _guarded_stack(app: FastAPI) -> ASGIApp:
     app.exception_handlers |= {
         InputError: lambda _, error: error_response(400, str(error)),
         UnknownSceneError: lambda _, error: error_response(404, str(error)),
-        EncoderError: lambda _, error: error_response(503, f"{error}. Try again shortly"),
+        EncoderError: lambda _, error: error_response(
+            503, f"{faults[0] if faults else error}; try again shortly"
+        ),
         HTTPException: lambda _, error: error_response(error.status_code, error.detail),
         RequestValidationError: _invalid,
     }

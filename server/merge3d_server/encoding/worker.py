@@ -74,8 +74,7 @@ class Worker:
         finally:
             self.process.kill()
             self._error = EncoderError(
-                f"the encoder on {self.setup.device} stopped (exit code {self.process.wait()}); "
-                "the server's log has the cause"
+                f"the encoder on {self.setup.device} stopped with exit code {self.process.wait()}"
             )
             _settle(self.ready.set_exception, self._error)
             self._died(self)  # first, so that a client who tries again finds the next process

@@ -1,4 +1,4 @@
-"""vLLM's CPU worker, without its crash on a request that has a `seed` and a chunked prompt."""
+"""vLLM's CPU worker, without its crashes on seeded requests and on pipeline parallelism."""
 
 from typing import Any
 
@@ -6,6 +6,10 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 
 
 class Worker(CPUWorker):
+    def _should_warm_up_model(self) -> bool:
+        """Only the warm-up allocates the buffers between a pipeline's stages."""
+        return self.parallel_config.pipeline_parallel_size > 1 or super()._should_warm_up_model()
+
     def sample_tokens(self, grammar_output: Any) -> Any:
         """vLLM samples after every chunk, then rewinds the generator: a CPU's cannot be rewound.
 
