@@ -34,10 +34,10 @@ class Merged:
 
     @property
     def nbytes(self) -> int:
-        return self.tokens.nbytes + self.plan.kept.nbytes + self.plan.assignment.nbytes
+        return sum(x.nbytes for x in (self.tokens, *vars(self.plan).values()) if x is not None)
 
     def to(self, device: str) -> Self:
-        plan = Plan(self.plan.kept.to(device), self.plan.assignment.to(device))
+        plan = Plan(*(x if x is None else x.to(device) for x in vars(self.plan).values()))
         return type(self)(self.tokens.to(device), plan)
 
 

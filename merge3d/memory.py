@@ -27,6 +27,9 @@ def gpu_bytes(backbone: Backbone, frames: int) -> int:
     """The weights, and the room that scenes of up to `frames` frames work in."""
     held = torch.cuda.memory_reserved(backbone.device)
     torch.cuda.reset_peak_memory_stats(backbone.device)
-    rehearse(backbone, frames)
+    try:
+        rehearse(backbone, frames)
+    except torch.OutOfMemoryError as error:
+        raise MemoryError(f"{frames} frames do not fit this GPU: lower --max-frames") from error
     working = torch.cuda.max_memory_reserved(backbone.device) - held
     return CONTEXT_BYTES + held + int((1 + PAUSED) * working)

@@ -1,6 +1,7 @@
 """Checkpoint tensors, and modules filled from them."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,11 +23,14 @@ def default_dtype(device: torch.device) -> torch.dtype:
 
 def read_checkpoint(model: str, **hub: Any) -> dict[str, Tensor]:
     """Every tensor of a folder or a hub model, mapped from disk."""
-    folder = model
-    if not Path(model).is_dir():
-        folder = str(snapshot_download(model, allow_patterns=["*.safetensors"], **hub))
-    files = sorted(Path(folder).glob("*.safetensors"))
-    return {name: tensor for file in files for name, tensor in load_file(file).items()}
+    load_pickle = partial(torch.load, map_location="cpu", weights_only=True, mmap=True)
+    formats: dict[str, Any] = {"*.safetensors": load_file, "pytorch_model*.bin": load_pickle}
+    for pattern, load in formats.items():
+        local = Path(model).is_dir()
+        folder = model if local else str(snapshot_download(model, allow_patterns=pattern, **hub))
+        if files := sorted(Path(folder).glob(pattern)):
+            return {name: tensor for file in files for name, tensor in load(file).items()}
+    raise CheckpointError(f"{model} holds no weights: {' or '.join(formats)}")
 
 
 class Weights:

@@ -39,7 +39,7 @@ def assert_in_use(server, mode):
     assert len(server.named("Encoder")) == 1
 
 
-@pytest.mark.parametrize("mode", modes())
+@pytest.mark.parametrize("mode", modes(fast=[V2]))
 def test_vgllm(tiny_path, mode):
     with engine(tiny_path, mode) as server:
         check_together(server, ["b", "a_merge30", "a_merge10"] if mode == V2 else FIRST)

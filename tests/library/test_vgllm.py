@@ -104,6 +104,13 @@ def test_in_16_bits_vggts_stream_stays_float32(tiny_path, dtype):
     assert error("b", "fused", fused, rms=True) < 0.015
 
 
+def test_a_checkpoint_in_pytorchs_own_format(tiny_path, tmp_path):
+    with pytest.raises(CheckpointError, match="no weights"):
+        read_checkpoint(str(tmp_path))
+    torch.save(tensors := read_checkpoint(str(tiny_path)), tmp_path / "pytorch_model.bin")
+    torch.testing.assert_close(read_checkpoint(str(tmp_path)), tensors, atol=0, rtol=0)
+
+
 def test_layer_norm_epsilons(tiny_encoder):
     """The expected outputs cannot tell these apart."""
 

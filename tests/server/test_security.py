@@ -98,7 +98,8 @@ def test_other_sites_cannot_read_answers(tiny):
 def test_it_listens_on_loopback_and_sends_no_statistics(tiny):
     sockets = [c for process in tiny.processes() for c in process.net_connections()]
     assert {c.laddr.ip for c in sockets if c.status == psutil.CONN_LISTEN} <= {"127.0.0.1", "::1"}
-    assert tiny.processes()[1].environ()["VLLM_NO_USAGE_STATS"] == "1"
+    # A process that has set its title shows no environment.
+    assert {p.environ().get("VLLM_NO_USAGE_STATS") for p in tiny.processes()} - {None} == {"1"}
 
 
 def test_a_crash_report_is_whole_but_for_a_scenes_rows():

@@ -101,8 +101,14 @@ def test_last_frame_as_origin_with_an_untied_head_compiled_and_profiled(checkpoi
         assert_logprobs(completion, (2 * expected("e")["step_logits"]).log_softmax(-1))
 
 
-def test_a_missing_part_of_a_packed_tensor_stops_the_start(checkpoint):
-    name = "model.layers.1.self_attn.k_proj.weight"
+@pytest.mark.parametrize(
+    "name",
+    [
+        "model.layers.1.self_attn.k_proj.weight",  # a part of a tensor that vLLM packs
+        pytest.param("visual.blocks.3.mlp.up_proj.bias", marks=pytest.mark.slow),
+    ],
+)
+def test_a_missing_tensor_stops_the_start(checkpoint, name):
     server = Server([MERGE3D, "serve", rewrite(checkpoint(), lambda tensors: tensors.pop(name))])
     assert server.process.wait(300) != 0
     assert f"lacks the tensor {name}" in server.log()
