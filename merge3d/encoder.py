@@ -37,8 +37,8 @@ class Merged:
         return sum(x.nbytes for x in (self.tokens, *vars(self.plan).values()) if x is not None)
 
     def to(self, device: str) -> Self:
-        plan = Plan(*(x if x is None else x.to(device) for x in vars(self.plan).values()))
-        return type(self)(self.tokens.to(device), plan)
+        moved = {k: x.to(device) for k, x in vars(self.plan).items() if x is not None}
+        return type(self)(self.tokens.to(device), Plan(**moved))
 
 
 @dataclass

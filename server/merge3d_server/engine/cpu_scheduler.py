@@ -10,7 +10,7 @@ from typing import Any
 
 from vllm.v1.core.sched import scheduler
 
-STEP_SECONDS = 0.35
+STEP_SECONDS = 0.3
 FIRST_CHUNK = 32  # prompt tokens in a step, until such a step has been timed
 LEAST_SHARE = 16  # of those, for each prompt
 

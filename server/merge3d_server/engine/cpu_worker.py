@@ -2,13 +2,19 @@
 
 from typing import Any
 
+from vllm.distributed import get_pp_group
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 
 class Worker(CPUWorker):
-    def _should_warm_up_model(self) -> bool:
-        """Only the warm-up allocates the buffers between a pipeline's stages."""
-        return self.parallel_config.pipeline_parallel_size > 1 or super()._should_warm_up_model()
+    def load_model(self, **keywords: Any) -> None:
+        """vLLM allocates a later pipeline stage's inputs in its warm-up, which eager runs skip."""
+        super().load_model(**keywords)
+        runner = self.model_runner
+        if not get_pp_group().is_first_rank:
+            runner.intermediate_tensors = runner.model.make_empty_intermediate_tensors(
+                runner.max_num_tokens, self.model_config.dtype, self.device
+            )
 
     def sample_tokens(self, grammar_output: Any) -> Any:
         """vLLM samples after every chunk, then rewinds the generator: a CPU's cannot be rewound.
