@@ -15,10 +15,11 @@ test: lint
 	bash tests/install-tools.sh
 	$(BIN)/pytest $(ARGS)
 
-# With no .venv, a Python that holds PyTorch is used as it is, so that nothing is downloaded.
-HAS_TORCH = $(shell test ! -d .venv && $(PYTHON) -c 'import torch, transformers' 2>/dev/null && echo yes)
-gpu-check:
-	$(if $(HAS_TORCH),$(PYTHON),$(MAKE) install && $(BIN)/python) -m benchmarks.gpu_check $(ARGS)
+# With no .venv, a Python that has PyTorch and no vLLM does the library's part, and installs nothing.
+BARE := $(shell test ! -d .venv && $(PYTHON) -c 'from importlib.util import find_spec as has; \
+  exit(not (has("torchvision") and has("transformers") and not has("vllm")))' && echo yes)
+gpu-check: $(if $(BARE),,$(READY))
+	$(if $(BARE),$(PYTHON),$(BIN)/python) -m benchmarks.gpu_check $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -60,7 +60,9 @@ def sections(args: Namespace, folder: Path) -> dict[str, Callable[[], Iterable[R
         "The encoders": partial(vgllm.encoders, args.size, args.frames, args.device, args.repeats),
     }
     if not find_spec("vllm"):
-        return library | {"The server": lambda: [{"not run": "vLLM is not installed"}]}
+        return library | {
+            "The server": lambda: [{"not run": "vLLM is not installed: run `make install` first"}]
+        }
     from benchmarks import gpu_server
 
     return library | {

@@ -27,7 +27,9 @@ class Clock:
     def now(self) -> Any:
         if self._device.type != "cuda":
             return time.perf_counter()
-        return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(True))
+        return torch.cuda.current_stream(self._device).record_event(
+            torch.cuda.Event(enable_timing=True)
+        )
 
     def add(self, stage: str, start: Any) -> None:
         self._spans[stage].append((start, self.now()))

@@ -61,7 +61,7 @@ class Backbone:
         semantic = yield from clock.timed("2d", self.tower(pixels, retention))
         states = yield from clock.timed("3d", self.geometry.embed(pixels, retention))
         columns = (*vars(semantic).values(), states)
-        rows = zip(*([row.to("cpu", copy=True) for row in x] for x in columns), strict=True)
+        rows = zip(*([row.clone() for row in x.cpu()] for x in columns), strict=True)
         return [FrameWork(Encoding(*seen), state) for *seen, state in rows]
 
     def signals(

@@ -35,7 +35,8 @@ def main(model):
 
     async def render():
         """All of the API process is real. Only the engine, which needs a GPU, is absent."""
-        state, endpoints = app.state, Endpoints()
+        bare, endpoints = FastAPI(), Endpoints()
+        state = bare.state
         state.engine_client = SimpleNamespace(
             model_config=config.model_config,
             renderer=renderer,
@@ -52,7 +53,7 @@ def main(model):
             chat_template=args.chat_template,
             chat_template_content_format="auto",
         )
-        endpoints.attach_router(FastAPI())
+        endpoints.attach_router(bare)
         await endpoints.init_state(state.engine_client, state, args)
         return await state.online_renderer.render_chat(request)
 

@@ -29,7 +29,7 @@ def main(link: socket.socket) -> None:
 
     setup: wire.Setup = inbox.get()[0]
     setproctitle(f"Merge3D::Encoder {setup.device}")
-    torch.set_num_threads(setup.threads)
+    torch.set_num_threads(min(setup.threads, torch.get_num_threads()))
     if on_gpu := setup.device.type == "cuda":
         torch.cuda.set_device(setup.device)
     weights = Weights(read_checkpoint(setup.model, **setup.hub), setup.device, setup.dtype)

@@ -23,7 +23,7 @@ class Setup:
     config: PreTrainedConfig
     device: torch.device
     dtype: torch.dtype
-    threads: int
+    threads: int  # at most
     cache_bytes: int
     max_frames: int
 
