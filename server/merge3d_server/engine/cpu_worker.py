@@ -1,16 +1,25 @@
-"""vLLM's CPU worker, without its crashes on seeded requests and on pipeline parallelism."""
+"""vLLM's CPU worker, with a faster step, and no crash on seeds or on pipeline parallelism."""
 
 from typing import Any
 
 from vllm.distributed import get_pp_group
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+from merge3d_server.engine.cpu_replay import Replay, use_fused_kernels
+
 
 class Worker(CPUWorker):
     def load_model(self, **keywords: Any) -> None:
         """vLLM allocates a later pipeline stage's inputs in its warm-up, which eager runs skip."""
         super().load_model(**keywords)
-        runner = self.model_runner
+        runner, config = self.model_runner, self.vllm_config
+        if self.model_config.enforce_eager:
+            use_fused_kernels(runner.model)
+            # These act in Python, or choose their kernels anew, at every step.
+            unrecordable = config.lora_config, config.kv_transfer_config, config.quant_config
+            if self.parallel_config.world_size == 1 and not any(unrecordable):
+                body = runner.model.language_model.model
+                body.forward = Replay(body.forward)
         if not get_pp_group().is_first_rank:
             runner.intermediate_tensors = runner.model.make_empty_intermediate_tensors(
                 runner.max_num_tokens, self.model_config.dtype, self.device
