@@ -6,13 +6,13 @@ from argparse import SUPPRESS, ArgumentParser, Namespace
 from importlib.util import find_spec
 from pathlib import Path
 
-import openai
 from tqdm import tqdm
 
 from merge3d.errors import InputError
 from merge3d.options import METHODS, Options
-from merge3d_client import evaluate
-from merge3d_client.client import DEFAULT_URL, Client
+from merge3d_client.address import DEFAULT_URL, no_server
+from merge3d_client.once import Once
+from merge3d_client.upload import Upload
 
 
 def main() -> None:
@@ -20,11 +20,7 @@ def main() -> None:
         return _serve(sys.argv[2:])
     args = _parser().parse_args()
     try:
-        args.run(Client(args.url, args.api_key), args)
-    except openai.APIConnectionError:
-        sys.exit(f"merge3d: no server answers at {args.url}; start one with `merge3d serve`")
-    except openai.APIError as error:
-        sys.exit(f"merge3d: {error.body['message'] if isinstance(error.body, dict) else error}")
+        args.run(args)
     except (InputError, OSError) as error:
         sys.exit(f"merge3d: {error}")
     except KeyboardInterrupt:
@@ -49,7 +45,7 @@ def _parser() -> ArgumentParser:
     _add_options(ask, *Options.model_fields)
 
     compare = commands.add_parser("eval", parents=[server], help="compare methods on your data")
-    compare.set_defaults(run=evaluate.run)
+    compare.set_defaults(run=_evaluate)
     compare.add_argument("folder", type=Path, help="scenes, and questions.jsonl")
     compare.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     compare.add_argument("--retentions", nargs="+", type=float, default=[0.3, 0.1, 0.05])
@@ -76,8 +72,22 @@ def _serve(argv: list[str]) -> None:
     serve(argv)
 
 
-def _ask(client: Client, args: Namespace) -> None:
+def _evaluate(args: Namespace) -> None:
+    import openai
+
+    from merge3d_client import Client, evaluate
+
+    try:
+        evaluate.run(Client(args.url, args.api_key), args)
+    except openai.APIConnectionError:
+        raise no_server(args.url) from None
+    except openai.APIError as error:
+        raise OSError(error.body["message"] if isinstance(error.body, dict) else error) from None
+
+
+def _ask(args: Namespace) -> None:
     options = Options.parse({k: v for k, v in vars(args).items() if k in Options.model_fields})
+    form = {name: getattr(args, name) for name in ("question", "max_tokens", "temperature")}
     start, first = time.perf_counter(), None
     with tqdm(desc="Uploading", unit="B", unit_scale=True, delay=1, leave=False) as bar:
 
@@ -85,21 +95,19 @@ def _ask(client: Client, args: Namespace) -> None:
             bar.total = total
             bar.update(sent - bar.n)
 
-        scene = client.scene(args.paths, progress)
-        scene.upload()
-    sampling = {"max_tokens": args.max_tokens, "temperature": args.temperature}
-    try:
-        answer = scene.ask(args.question, **sampling, **options.given())
+        answer = Once(
+            args.url, args.api_key, Upload(args.paths, progress), **form, **options.given()
+        )
         for piece in answer:
+            bar.close()
             print(piece if first else piece.lstrip(), end="", flush=True)
             first = first or time.perf_counter()
-    finally:
-        scene.delete()
-    end = time.perf_counter()
+    end, headers = time.perf_counter(), answer.headers
     cut = "; cut off at --max-tokens" if answer.finish_reason == "length" else ""
     print(flush=True)
     print(
-        f"{scene.frames} frames, {answer.visual_tokens} -> {answer.kept_tokens} visual tokens; "
+        f"{headers['X-Frames']} frames, {headers['X-Visual-Tokens-Before']} -> "
+        f"{headers['X-Visual-Tokens-After']} visual tokens; "
         f"first token {(first or end) - start:.2f} s, total {end - start:.2f} s{cut}",
         file=sys.stderr,
     )

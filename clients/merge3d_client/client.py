@@ -1,6 +1,5 @@
 """Scenes that are uploaded once, and again whenever the server has lost them."""
 
-import os
 import secrets
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
@@ -8,17 +7,11 @@ from typing import Any, Generic, TypeVar
 import openai
 
 from merge3d.options import Options
+from merge3d_client.address import DEFAULT_URL, connection
 from merge3d_client.answer import Answer, AsyncAnswer
 from merge3d_client.upload import Progress, Upload
 
-DEFAULT_URL = "http://127.0.0.1:8000"
 Api = TypeVar("Api", openai.OpenAI, openai.AsyncOpenAI)
-
-
-def _connection(url: str, api_key: str | None, settings: dict[str, Any]) -> dict[str, Any]:
-    # The key is always given, so that the SDK never sends OPENAI_API_KEY to this server.
-    key = api_key or os.environ.get("MERGE3D_API_KEY") or "none"
-    return {"base_url": url.rstrip("/").removesuffix("/v1") + "/v1", "api_key": key, **settings}
 
 
 class _Scene(Generic[Api]):
@@ -114,7 +107,7 @@ class Client:
     """`settings` go to the SDK's client, which is `self.openai`."""
 
     def __init__(self, url: str = DEFAULT_URL, api_key: str | None = None, **settings: Any) -> None:
-        self.openai = openai.OpenAI(**_connection(url, api_key, settings))
+        self.openai = openai.OpenAI(**connection(url, api_key) | settings)
 
     def scene(self, frames: Any, progress: Progress | None = None) -> Scene:
         """A folder, a video, or a list of paths, file contents, PIL images or RGB arrays."""
@@ -123,7 +116,7 @@ class Client:
 
 class AsyncClient:
     def __init__(self, url: str = DEFAULT_URL, api_key: str | None = None, **settings: Any) -> None:
-        self.openai = openai.AsyncOpenAI(**_connection(url, api_key, settings))
+        self.openai = openai.AsyncOpenAI(**connection(url, api_key) | settings)
 
     def scene(self, frames: Any, progress: Progress | None = None) -> AsyncScene:
         return AsyncScene(self.openai, frames, progress)

@@ -31,6 +31,7 @@ class _WithOptions(BaseModel):
         default=None, description="Options that are left out take the server's defaults."
     )
     _visual_tokens: dict[str, int] = {}  # before and after merging, once the frames are read
+    _frames: int = 0
 
 
 class ChatRequest(ChatCompletionRequest, _WithOptions):
@@ -98,7 +99,8 @@ async def _answer(
     response = await route(request, raw_request)
     if response is None:  # the client hung up
         return Response(status_code=499)
-    if response.status_code == 200:
+    if response.status_code == 200 and request._frames:
+        response.headers["X-Frames"] = str(request._frames)
         for moment, count in request._visual_tokens.items():
             response.headers[f"X-Visual-Tokens-{moment}"] = str(count)
             report(f"visual_tokens_{moment}", count)

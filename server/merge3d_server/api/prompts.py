@@ -50,6 +50,7 @@ class Prompts:
         count = kept_count(scene.tokens, options.retention)
         draft = prompt(torch.arange(count), torch.empty(0))
         request._visual_tokens = {"before": scene.tokens, "after": count}
+        request._frames = len(scene.views)
         if isinstance(request, TokenizeChatRequest):
             return turns, [draft]
         await self._check(request, draft, shift=whole.end - len(whole.ids) + scene.tokens - count)
