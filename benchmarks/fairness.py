@@ -12,7 +12,7 @@ from statistics import median
 
 import httpx
 
-from benchmarks.peers import Chat, Request
+from benchmarks.interfaces import Chat, Request
 from merge3d.backbones import SmolVLM
 from merge3d.markdown import table
 from tests.support.samples import part, unseen_files

@@ -14,7 +14,7 @@ import torch
 from tqdm import tqdm
 
 from benchmarks.geometry import spread, token_points
-from benchmarks.language import Language
+from benchmarks.language import MAX_TOKENS, Judge, Language
 from merge3d.backbones import SmolVLM
 from merge3d.encoder import Encoder, Merged
 from merge3d.layers.groups import kept_count
@@ -25,7 +25,6 @@ from merge3d_client.questions import Question, frames_of, read_questions
 
 RETENTIONS = (0.3, 0.1, 0.05)
 ENCODER_RETENTION = 0.375
-MAX_TOKENS = 24
 
 
 @dataclass(frozen=True)
@@ -34,22 +33,18 @@ class Result:
     correct: list[bool]
 
 
-class Judge:
-    """Compares merges of one scene with the uncompressed model, along that model's own answers."""
+class Examiner:
+    """A scene's KL on its own questions, and which of them are answered correctly."""
 
     def __init__(self, language: Language, whole: Merged, questions: list[Question]) -> None:
         self._language, self._questions = language, questions
-        self._texts = [question.question for question in questions]
-        context = language.prefill(whole, self._texts)
-        self._answers = language.generate(context, MAX_TOKENS)
-        self._reference = language.log_probabilities(context, self._answers)
-        self.whole = Result(0.0, self._marks(self._answers))
+        self._judge = Judge(language, whole, [question.question for question in questions])
+        self.whole = Result(0.0, self._marks(self._judge.answers))
 
     def __call__(self, merged: Merged) -> Result:
-        context = self._language.prefill(merged, self._texts)
-        ours = self._language.log_probabilities(context, self._answers)
-        kl = (self._reference.exp() * (self._reference - ours)).sum(-1).mean()
-        return Result(float(kl), self._marks(self._language.generate(context, MAX_TOKENS)))
+        context = self._judge.prefill(merged)
+        answers = self._language.generate(context, MAX_TOKENS)
+        return Result(self._judge.divergence(context), self._marks(answers))
 
     def _marks(self, answers: list[list[int]]) -> list[bool]:
         texts = self._language.tokenizer.batch_decode(answers, skip_special_tokens=True)
@@ -61,13 +56,13 @@ def settings() -> list[Options]:
     return [
         *exact,
         Options(encoder_retention=ENCODER_RETENTION),
-        Options(encoder_retention=ENCODER_RETENTION, retention=0.1),
-        Options(encoder_retention=ENCODER_RETENTION, retention=0.1, method="merge3d-plus"),
+        Options(encoder_retention=ENCODER_RETENTION, retention=0.3),
+        Options(encoder_retention=ENCODER_RETENTION, retention=0.3, method="merge3d-plus"),
     ]
 
 
 def against_fewer_frames(
-    encoder: Encoder, judge: Judge, frames: list[Path]
+    encoder: Encoder, judge: Examiner, frames: list[Path]
 ) -> Iterator[dict[str, Any]]:
     """The whole frames that fit each budget, and merge3d-plus at exactly as many tokens."""
     each = encoder.backbone.layout.largest_scene(1).tokens
@@ -117,7 +112,7 @@ def main() -> None:
         frames = frames_of(args.folder, name, args.frames)
         scene = encoder.read(frames)
         points = token_points(frames, scene.grid)
-        judge = Judge(language, encoder(frames), questions)
+        judge = Examiner(language, encoder(frames), questions)
         results[Options()][name] = judge.whole
         for options in tqdm(settings(), desc=name):
             merged = encoder.merge(encoder.signals(scene, options), options)

@@ -7,7 +7,7 @@ from statistics import median
 
 import torch
 
-from benchmarks.peers import Chat, Request
+from benchmarks.interfaces import Chat, Request
 from benchmarks.vgllm import MODELS, Row
 from tests.support.calls import chat, logprobs
 from tests.support.engines import engine, possible

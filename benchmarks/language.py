@@ -1,6 +1,7 @@
 """SmolVLM2's language model under transformers, answering all of a scene's questions at once."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +13,18 @@ from merge3d.encoder import Merged
 from merge3d.layers.linear import pack_linears
 from merge3d.prompt import Prompt
 from merge3d.scene import Scene
+
+MAX_TOKENS = 24
+OPEN_QUESTIONS = (
+    "Describe this room in detail.",
+    "What objects are on the table?",
+    "What color is the floor?",
+    "What is next to the chair?",
+    "How many chairs are there?",
+    "What is on the wall?",
+    "List the furniture.",
+    "What kind of place is this?",
+)
 
 
 @dataclass(frozen=True)
@@ -86,6 +99,27 @@ class Language:
         )
         ids = self.tokenizer.encode(text, add_special_tokens=False)
         return self.layout.expand(ids, scene, self.tokenizer)
+
+
+class Judge:
+    """Compares merges of one scene with the uncompressed model, along that model's own answers."""
+
+    def __init__(
+        self, language: Language, whole: Merged, questions: Sequence[str] = OPEN_QUESTIONS
+    ) -> None:
+        self._language, self._questions = language, list(questions)
+        context = language.prefill(whole, self._questions)
+        self.answers = language.generate(context, MAX_TOKENS)
+        self._reference = language.log_probabilities(context, self.answers)
+
+    def prefill(self, merged: Merged) -> Context:
+        return self._language.prefill(merged, self._questions)
+
+    def divergence(self, merged: Merged | Context) -> float:
+        """KL, as a mean over the answers' tokens."""
+        context = merged if isinstance(merged, Context) else self.prefill(merged)
+        ours = self._language.log_probabilities(context, self.answers)
+        return float((self._reference.exp() * (self._reference - ours)).sum(-1).mean())
 
 
 class _Branches:

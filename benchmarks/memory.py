@@ -6,8 +6,8 @@ would take 9 GB, and a map of all visual tokens 500 MB.
 
 import tempfile
 
+from benchmarks.interfaces import Ask, Request
 from benchmarks.measure import peak_mb, reset_peak
-from benchmarks.peers import Ask, Request
 from benchmarks.soak import tiny_server
 from merge3d.markdown import table
 from tests.support.samples import unseen_files

@@ -1,191 +1,194 @@
-"""SmolVLM2 under Merge3D, stock vLLM and transformers' generate, on the same cores and dtype.
+"""SmolVLM2 under Merge3D, OpenVINO, llama.cpp and stock vLLM, on the same cores and dtype.
 
-Each system gets the same files in turn. A cold request's files are new to it.
+The systems take turns on the same files, which are new to each of them, and times are medians.
 """
 
-import json
-import shlex
 import sys
+import tempfile
 import time
 from argparse import ArgumentParser, Namespace
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from typing import Any
 
 import torch
-from matplotlib.figure import Figure
-from merge3d.models import SMOLVLM
 
-from benchmarks.peers import Ask, Chat, Command, Generate, Request, Timing
+from benchmarks import peers
+from benchmarks.footage import Footage
+from benchmarks.interfaces import Ask, Chat, Client, Command, Request, Timing
+from benchmarks.language import Judge, Language
+from merge3d.backbones import SmolVLM
+from merge3d.encoder import Encoder
 from merge3d.markdown import table
-from merge3d.options import METHODS
+from merge3d.media.files import evenly_spaced
 from merge3d_server.api.metrics import STAGES
-from merge3d_server.machine import cpu_environment
-from tests.support.samples import unseen_files
+from merge3d_server.machine import cpu_dtype
 from tests.support.servers import MERGE3D, Server
 
 Row = dict[str, Any]
-EXACT, FAST = "Merge3D", "Merge3D, encoder_retention 0.375"
-STOCK, GENERATE = "stock vLLM", "generate"
-OPTIONS: dict[str, dict[str, float]] = {
-    EXACT: {"retention": 0.1},
-    FAST: {"retention": 0.1, "encoder_retention": 0.375},
+FRAMES, CLIENTS, ANSWER = 16, 8, 128
+EXACT, FAST = "Merge3D", "Merge3D, fast"
+OPTIONS: dict[str, dict[str, Any]] = {
+    EXACT: {"retention": 1},
+    "Merge3D, encoder_retention 0.375": {"encoder_retention": 0.375},
+    FAST: {"retention": 0.3, "encoder_retention": 0.375, "method": "merge3d-plus"},
 }
-STOCK_CPU_FLAGS = "--enforce-eager --block-size 32 --kv-cache-memory-bytes 2G"
+SECTIONS = "cold", "generation", "reuse", "clients", "interfaces", "stages"
 
 
 class Bench:
-    def __init__(self, ours: Server, stock: Server, generate: Generate, repeats: int) -> None:
-        self.ours, self.generate, self.repeats = ours, generate, repeats
-        self.systems: dict[str, Any] = {GENERATE: generate, STOCK: Chat(stock)}
-        self.systems |= {name: Chat(ours, **options) for name, options in OPTIONS.items()}
+    def __init__(self, ours: Server, others: dict[str, Any], args: Namespace) -> None:
+        self.ours, self.peers, self.repeats = ours, others, args.repeats
+        self.files = Footage(args.folder, args.stride).files
+        self.systems = others | {name: Chat(ours, **options) for name, options in OPTIONS.items()}
+        self.servers = {name: s for name, s in others.items() if isinstance(s, Chat)}
+        self.scenes = [self.files("PNG", FRAMES, take) for take in range(self.repeats)]
         for system in self.systems.values():
-            system(Request(unseen_files("PNG", 2), tokens=4))  # warm-up
+            system(Request(self.files("PNG", 2), tokens=4))  # warm-up
+
+    def _medians(self, measure: Callable[[int], dict[str, float]]) -> dict[str, float]:
+        runs = [measure(take) for take in range(self.repeats)]
+        return {name: median(run[name] for run in runs) for name in runs[0]}
 
     def cold(self) -> Iterator[Row]:
-        """Seconds to the first token of a cold request, at retention 0.1."""
-        cases = [*(("PNG", frames) for frames in (1, 6, 16, 32)), ("JPEG", 6), ("video", 32)]
-        for kind, frames in cases:
-            repeats = self.repeats if (kind, frames) in (("PNG", 1), ("PNG", 16)) else 1
-            times = _medians(partial(self._cold, kind, frames), repeats)
-            yield {"files": kind, "frames": frames} | times
+        """Seconds to the first token on 16 cold PNGs."""
 
-    def _cold(self, kind: str, frames: int) -> dict[str, float]:
-        request = Request(unseen_files(kind, frames))
-        return {name: system(request).first_token for name, system in self.systems.items()}
+        def measure(take: int) -> dict[str, float]:
+            return {
+                name: system(Request(self.files("PNG", FRAMES, take))).first_token
+                for name, system in self.systems.items()
+            }
+
+        times = self._medians(measure)
+        best = min(self.peers, key=times.__getitem__)
+        for name, seconds in times.items():
+            speed = times[best] / seconds
+            yield {"system": name, "first token (s)": seconds, f"times {best}'s speed": speed}
+        for name in OPTIONS.keys() - {EXACT}:
+            count = max(1, round(FRAMES * times[name] / times[best]))
+            fewer = [self.peers[best](Request(self.files("PNG", count))) for _ in self.scenes]
+            seconds = median(timing.first_token for timing in fewer)
+            yield {"system": f"{best}, {count} frames", "first token (s)": seconds} | {
+                f"times {best}'s speed": times[best] / seconds
+            }
+
+    def generation(self) -> Iterator[Row]:
+        """Tokens a second in one stream, about one frame."""
+
+        def measure(take: int) -> dict[str, float]:
+            request = Request(self.files("PNG", 1, take), tokens=ANSWER + 1)
+            servers = self.servers | {EXACT: self.systems[EXACT]}
+            timings = {name: server(request) for name, server in servers.items()}
+            return {name: ANSWER / (t.total - t.first_token) for name, t in timings.items()}
+
+        yield self._medians(measure)
 
     def reuse(self) -> Iterator[Row]:
-        """Seconds to the first token for one scene of 16 PNGs, at retention 0.1."""
-        for name, seconds in _medians(self._reuse, self.repeats).items():
-            yield {"request": name, "first token (s)": seconds}
+        """Seconds to the first token about 16 PNGs, some or all of them known."""
+        for name in EXACT, FAST:
 
-    def _reuse(self) -> dict[str, float]:
-        *files, new = unseen_files("PNG", 17)
-        first, second = Request(files), Request(files, "What is on the floor?")
-        slid, stock, ours = Request([*files[1:], new]), self.systems[STOCK], self.systems[EXACT]
-        steps: dict[str, Callable[[], Timing]] = {
-            "cold": partial(ours, first),
-            "follow-up question": partial(ours, second),
-            "known scene at a new ratio, 0.11": partial(Chat(self.ours, retention=0.11), first),
-            "window slid by one frame": partial(ours, slid),
-            "stock vLLM: cold": partial(stock, first),
-            "stock vLLM: follow-up question": partial(stock, second),
-            "stock vLLM: window slid by one frame": partial(stock, slid),
-        }
-        return {name: step().first_token for name, step in steps.items()}
+            def measure(take: int, name: str = name) -> dict[str, float]:
+                files, ask = self.files("PNG", FRAMES + 3, take), self.systems[name]
+                scene, other = files[:FRAMES], Chat(self.ours, **OPTIONS[name] | {"retention": 0.1})
+                steps: dict[str, Timing] = {
+                    "cold": ask(Request(scene)),
+                    "follow-up": ask(Request(scene, "What is on the floor?")),
+                    "slid by one frame": ask(Request(files[1:-2])),
+                    "slid again": ask(Request(files[2:-1])),
+                    "and again": ask(Request(files[3:])),
+                    "then at retention 0.1": other(Request(files[3:])),
+                }
+                return {step: timing.first_token for step, timing in steps.items()}
+
+            yield {"system": name} | self._medians(measure)
 
     def clients(self) -> Iterator[Row]:
-        """8 clients at once, each with its own cold scene of 6 PNGs and 128 output tokens."""
-        requests = [Request(unseen_files("PNG", 6), tokens=128) for _ in range(8)]
-        runs = {name: system.together for name, system in self.systems.items()}
-        runs["generate, as one batch"] = lambda requests: self.generate(*requests)
-        for name, run in runs.items():
+        """8 clients at once, each with its own 16 cold PNGs and 128 output tokens. One run."""
+        scenes = [self.files("PNG", FRAMES, take) for take in range(CLIENTS)]
+        for name, system in (self.servers | {FAST: self.systems[FAST]}).items():
             start = time.perf_counter()
-            run(requests)
-            seconds = time.perf_counter() - start
-            yield {"system": name, "seconds": seconds, "output tokens/s": 8 * 128 / seconds}
+            system.together([Request(scene, tokens=ANSWER) for scene in scenes])
+            yield {"system": name, "seconds": time.perf_counter() - start}
 
     def interfaces(self) -> Iterator[Row]:
-        """Seconds to the first token, cold, at retention 0.1 and encoder_retention 0.375."""
-        ways = {"chat": Chat, "/v1/ask": Ask, "merge3d ask, start to exit": Command}
-        for kind, frames in ("PNG", 1), ("PNG", 16), ("JPEG", 6), ("video", 32):
+        """Seconds to the first token, cold, in the fast setting. One run each."""
+        ways = {"chat": Chat, "/v1/ask": Ask, "client": Client, "command, to its exit": Command}
+        cases = [*(("PNG", n) for n in (1, 6, 32, 64)), ("JPEG", 6), ("video", 32)]
+        for kind, frames in cases:
             yield {"files": kind, "frames": frames} | {
-                name: way(self.ours, **OPTIONS[FAST])(Request(unseen_files(kind, frames)))[0]
+                name: way(self.ours, **OPTIONS[FAST])(Request(self.files(kind, frames)))[0]
                 for name, way in ways.items()
             }
 
     def stages(self) -> Iterator[Row]:
-        """Seconds by stage of a cold request with 32 output tokens, at retention 0.1."""
-        for name, kind, frames in (EXACT, "PNG", 16), (FAST, "PNG", 16), (FAST, "JPEG", 6):
-            request, before = Request(unseen_files(kind, frames), tokens=32), self.ours.metrics()
+        """Seconds by stage of a cold request. Decode and preprocess are summed over threads."""
+        for name, kind, frames in (EXACT, "PNG", 16), (FAST, "PNG", 16), (FAST, "video", 32):
+            request, before = Request(self.files(kind, frames)), self.ours.metrics()
             total = self.systems[name](request).total
             spent = {key: value - before.get(key, 0) for key, value in self.ours.metrics().items()}
             own = {stage: spent[f"merge3d_stage_seconds_total:{stage}"] for stage in STAGES}
-            yield {"system": name, "files": f"{frames} {kind}", **own} | {
+            yield {"system": name, "files": f"{frames}, {kind}", **own} | {
                 "prefill": spent["vllm:request_prefill_time_seconds_sum"],
-                "generation": spent["vllm:request_decode_time_seconds_sum"],
                 "total": total,
             }
 
-    def methods(self) -> Iterator[Row]:
-        """Every method at every ratio: 6 cold PNGs, 32 output tokens, exact encoders."""
-        systems = {(STOCK, 1.0): self.systems[STOCK], ("none", 1.0): Chat(self.ours, retention=1)}
-        for method in METHODS:
-            for retention in (0.3, 0.1, 0.05):
-                systems[method, retention] = Chat(self.ours, method=method, retention=retention)
-        for (name, retention), system in systems.items():
-            timing = system(Request(unseen_files("PNG", 6), tokens=32))
-            yield {"method": name, "retention": retention} | {
-                "prompt tokens": timing.prompt_tokens,
-                "first token (s)": timing.first_token,
-                "total (s)": timing.total,
-            }
 
-
-SECTIONS = ("cold", "reuse", "clients", "interfaces", "stages", "methods")
-
-
-def _medians(measure: Callable[[], dict[str, float]], repeats: int) -> dict[str, float]:
-    runs = [measure() for _ in range(repeats)]
-    return {name: median(run[name] for run in runs) for name in runs[0]}
-
-
-def plot(rows: list[Row], path: Path) -> None:
-    figure = Figure(figsize=(7, 4), layout="constrained")
-    axes, rows = figure.subplots(), [row for row in rows if row["files"] == "PNG"]
-    frames = [row["frames"] for row in rows]
-    for name in (GENERATE, STOCK, EXACT, FAST):
-        axes.plot(frames, [row[name] for row in rows], marker="o", label=name)
-    axes.set(xlabel="frames", ylabel="seconds", xticks=frames, ylim=(0, None))
-    axes.set_title("First token of a cold request (SmolVLM2; Merge3D at retention 0.1)")
-    axes.legend()
-    figure.savefig(path, dpi=110)
-
-
-def stock_server(args: Namespace) -> Server:
-    command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", SMOLVLM]
-    command += ["--host", "127.0.0.1", "--dtype", args.dtype, *shlex.split(args.stock_flags)]
-    command += ["--mm-processor-kwargs", json.dumps({"do_image_splitting": False})]
-    command += ["--limit-mm-per-prompt", json.dumps({"image": 64})]
-    tuning = {} if torch.cuda.is_available() else cpu_environment()
-    return Server(command, tuning | {"VLLM_PLUGINS": "", "VLLM_NO_USAGE_STATS": "1"}, timeout=1800)
+def with_losses(rows: list[Row], scenes: list[list[bytes]]) -> list[Row]:
+    """Adds the mean KL from the exact model on all frames, in float32, to the lossy rows."""
+    encoder = Encoder.load(SmolVLM.checkpoint, "cpu")
+    language, losses = Language(SmolVLM.checkpoint, encoder.backbone.layout), defaultdict(list)
+    for scene in scenes:
+        with tempfile.TemporaryDirectory() as folder:
+            paths = Request(scene).save(Path(folder))
+            judge = Judge(language, encoder(paths))
+            for name in (row["system"] for row in rows):
+                if name.endswith(" frames"):
+                    fewer = evenly_spaced(paths, int(name.split()[-2]))
+                    losses[name].append(judge.divergence(encoder(fewer)))
+                elif name in OPTIONS.keys() - {EXACT}:
+                    losses[name].append(judge.divergence(encoder(paths, **OPTIONS[name])))
+    return [row | {"KL": f"{mean(losses[row['system']] or [0]):.3f}"} for row in rows]
 
 
 def main() -> None:
     gpu = torch.cuda.is_available()
-    share = ["--gpu-memory-utilization", "0.35"] if gpu else []  # three systems share one GPU
+    share = "--gpu-memory-utilization 0.4" if gpu else ""  # two servers share one GPU
+    stock_flags = share or "--block-size 32 --kv-cache-memory-bytes 1G"
     parser = ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="the frames of a real capture, 64 or more")
+    parser.add_argument("--stride", type=int, default=3, help="between the frames of a scene")
+    parser.add_argument("--llama", type=Path, help="where build-llama.sh has built llama.cpp")
     parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=SECTIONS)
-    parser.add_argument("--dtype", default="bfloat16" if gpu else "float32")
-    parser.add_argument("--repeats", type=int, default=3, help="for 1 and 16 frames")
-    parser.add_argument("--stock-flags", default=shlex.join(share) if gpu else STOCK_CPU_FLAGS)
-    parser.add_argument("--out", type=Path, default="speed", help="writes OUT.md and OUT.png")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--stock-flags", default=stock_flags)
+    parser.add_argument("--out", type=Path, default="speed.md")
     args = parser.parse_args()
+    dtype = "bfloat16" if gpu else str(cpu_dtype()).removeprefix("torch.")
 
+    tables: dict[str, list[Row]] = {}
     with ExitStack() as stack:
-        report = stack.enter_context(open(f"{args.out}.md", "w"))
-
-        def write(title: str | None, rows: list[Row]) -> None:
-            for file in (sys.stdout, report):
-                print(f"{title}\n\n{table(rows)}\n", file=file, flush=True)
-
-        generate = Generate(SMOLVLM, args.dtype)  # also brings the weights into the page cache
-        stock = stack.enter_context(stock_server(args))
-        command = [MERGE3D, "serve", SMOLVLM, "--dtype", args.dtype, *share]
-        ours = stack.enter_context(Server(command, timeout=1800))
-        write(
-            "Seconds to a healthy server.",
-            [{STOCK: stock.start_seconds, EXACT: ours.start_seconds}],
-        )
-        bench = Bench(ours, stock, generate, args.repeats)
+        others: dict[str, Any] = {}
+        if {"cold", "generation", "clients"} & set(args.sections):
+            stock = stack.enter_context(peers.stock_vllm(dtype, args.stock_flags))
+            others["stock vLLM"] = Chat(stock)
+            if args.llama:
+                others["llama.cpp"] = Chat(stack.enter_context(peers.llama_cpp(args.llama, dtype)))
+        if "cold" in args.sections and not gpu:
+            others["OpenVINO"] = peers.OpenVINO(dtype)
+        command = [MERGE3D, "serve", SmolVLM.checkpoint, *share.split()]
+        bench = Bench(stack.enter_context(Server(command, timeout=1800)), others, args)
         for name in args.sections:
-            section = getattr(bench, name)
-            write(section.__doc__, rows := list(section()))
-            if name == "cold":
-                plot(rows, Path(f"{args.out}.png"))
+            tables[name] = list(getattr(bench, name)())
+            print(table(tables[name]), end="\n\n", file=sys.stderr, flush=True)
+    if "cold" in tables:  # only now: there is no room for the judge beside the servers
+        with torch.inference_mode():
+            tables["cold"] = with_losses(tables["cold"], bench.scenes)
+    parts = [f"{getattr(Bench, name).__doc__}\n\n{table(rows)}\n" for name, rows in tables.items()]
+    args.out.write_text(report := "\n".join([f"All in {dtype}.\n", *parts]))
+    print(report)
 
 
 if __name__ == "__main__":

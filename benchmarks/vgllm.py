@@ -17,6 +17,7 @@ from transformers import AutoConfig
 from benchmarks import plain
 from benchmarks.measure import compare
 from merge3d.backbones.vgllm import VGLLM
+from merge3d.drafts import Drafts
 from merge3d.layers.groups import kept_count
 from merge3d.layers.steps import finish
 from merge3d.layers.weights import Weights, default_dtype
@@ -24,7 +25,7 @@ from merge3d.markdown import table
 from merge3d.merge.methods import merge3d
 from merge3d.merge.plus import cover
 from merge3d.merge.signals import Signals
-from merge3d.meter import Clock, ignore
+from merge3d.scene import Scene
 from tests.support.kit import CASES, KIT, error, pixels_of, read_manifest, tensor
 
 Row = dict[str, Any]
@@ -49,10 +50,11 @@ def vggt(backbone: VGLLM, pixels: Tensor) -> Tensor:
 
 
 def fused(backbone: VGLLM, pixels: Tensor, retention: float = 1) -> Tensor:
-    clock = Clock(backbone.device, ignore)
-    batches = (backbone.frames(some, retention, clock) for some in pixels.split(backbone.batch))
-    frames = [frame for batch in batches for frame in finish(batch)]
-    return finish(backbone.signals(frames, retention, True, clock)).fused
+    digests = tuple(f"{index:04x}" for index in range(len(pixels)))
+    height, cell = pixels.shape[2], backbone.layout.cell
+    scene = Scene(tuple(pixels.cpu()), digests, height, (height // cell, pixels.shape[3] // cell))
+    drafts = Drafts(backbone, cache_bytes=0)
+    return finish(drafts.encode(drafts.start(scene, retention, True, True))).fused
 
 
 def parity(device: torch.device) -> Iterator[Row]:

@@ -1,9 +1,8 @@
-"""Frames to merged tokens, never encoding a scene or a frame twice."""
+"""Frames to merged tokens."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any, Self
 
 import torch
@@ -11,10 +10,10 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from merge3d.backbones import backbone_class
-from merge3d.backbones.backbone import Backbone, FrameWork
-from merge3d.cache import ByteCache
+from merge3d.backbones.backbone import Backbone
+from merge3d.drafts import Draft, Drafts
 from merge3d.errors import InputError
-from merge3d.layers.steps import Steps, finish
+from merge3d.layers.steps import finish
 from merge3d.layers.weights import Weights, default_dtype, read_checkpoint
 from merge3d.media.files import PathLike, scene_files
 from merge3d.media.limits import Limits
@@ -22,7 +21,7 @@ from merge3d.media.reader import Reader
 from merge3d.merge.methods import decide
 from merge3d.merge.plan import Plan
 from merge3d.merge.signals import Signals
-from merge3d.meter import Clock, Report, ignore
+from merge3d.meter import Report, ignore
 from merge3d.options import Options
 from merge3d.scene import Scene
 
@@ -41,27 +40,12 @@ class Merged:
         return type(self)(self.tokens.to(device), Plan(**moved))
 
 
-@dataclass
-class Draft:
-    """A scene on its way to its signals. What it has found is safe from eviction."""
-
-    scene: Scene
-    retention: float  # the encoders'
-    scored: bool  # whether the 3D scores are needed
-    known: Signals | None
-    frames: dict[str, FrameWork | None]  # by digest
-
-    @property
-    def missing(self) -> list[str]:
-        return [digest for digest, work in self.frames.items() if work is None]
-
-
 class Encoder:
     def __init__(
         self, backbone: Backbone, cache_bytes: int = 2**31, report: Report = ignore
     ) -> None:
         self.backbone, self.report = backbone, report
-        self.cache: ByteCache[Any] = ByteCache(cache_bytes)  # in host memory
+        self.drafts = Drafts(backbone, cache_bytes, report)
 
     @classmethod
     def load(cls, model: str, device: str | None = None, dtype: torch.dtype | None = None) -> Self:
@@ -90,8 +74,9 @@ class Encoder:
             read = Reader(layout, limits, cache_bytes=0).read(sources)
         return layout.scene([frame for frames in read for frame in frames], options.fit)
 
+    @torch.inference_mode()
     def signals(self, scene: Scene, options: Options) -> Signals:
-        return finish(self.encode(self.draft(scene, options)))
+        return finish(self.drafts.encode(self.draft(scene, options)))
 
     @torch.inference_mode()
     def merge(self, signals: Signals, options: Options) -> Merged:
@@ -99,45 +84,5 @@ class Encoder:
         return Merged(plan.apply(signals.fused), plan)
 
     def draft(self, scene: Scene, options: Options) -> Draft:
-        """Gather what the cache holds."""
-        retention, scored = options.encoder_retention, options.needs_3d_scores
-        known: Signals | None = self.cache.get((scene.digests, retention))
-        if known and not (scored and known.score_3d is None):
-            self.report("scene_cache_hits", 1)
-            return Draft(scene, retention, scored, known, {})
-        frames = {digest: self.cache.get((digest, retention)) for digest in scene.digests}
-        draft = Draft(scene, retention, scored, None, frames)
-        self.report("frame_cache_hits", len(scene.digests) - len(draft.missing))
-        return draft
-
-    def encode(
-        self, draft: Draft, waiting: Callable[[], Iterable[Draft]] = tuple
-    ) -> Steps[Signals]:
-        """Drafts that are `waiting` fill up this one's batches, and get the frames they share."""
-        if draft.known:
-            return draft.known.to(self.backbone.device)
-        clock = Clock(self.backbone.device, self.report)
-        kind = draft.retention, draft.scene.height
-
-        def alike() -> list[Draft]:
-            return [d for d in (draft, *waiting()) if (d.retention, d.scene.height) == kind]
-
-        while draft.missing:
-            scenes = {digest: other.scene for other in alike() for digest in other.missing}
-            batch = list(islice(scenes, self.backbone.batch))
-            pixels = torch.stack([scenes[x].pixels(scenes[x].digests.index(x)) for x in batch])
-            done = yield from self.backbone.frames(pixels, draft.retention, clock)
-            for digest, work in zip(batch, done, strict=True):
-                self.cache.put((digest, draft.retention), work, work.nbytes)
-                for other in alike():
-                    if digest in other.frames:
-                        other.frames[digest] = work
-            clock.flush()
-            self.report("frames_encoded", len(batch))
-
-        frames = [found for digest in draft.scene.digests if (found := draft.frames[digest])]
-        signals = yield from self.backbone.signals(frames, draft.retention, draft.scored, clock)
-        self.cache.put((draft.scene.digests, draft.retention), signals.to("cpu"), signals.nbytes)
-        clock.flush()
-        self.report("scenes_encoded", 1)
-        return signals
+        merged, scored = options.retention < 1, options.needs_3d_scores
+        return self.drafts.start(scene, options.encoder_retention, merged, scored)

@@ -1,12 +1,13 @@
-"""How much of a GPU the encoders need."""
+"""An encoder's start: every kernel is made ready, and its need for GPU memory is measured."""
 
 import torch
 
+from merge3d import budget
 from merge3d.backbones.backbone import Backbone
 from merge3d.layers.steps import finish
 from merge3d.merge.methods import merge3d
 from merge3d.merge.plus import cover
-from merge3d.meter import Clock, ignore
+from merge3d.merge.signals import Signals
 
 CONTEXT_BYTES = 2**30  # CUDA's own, which PyTorch does not count
 PAUSED = 0.5  # of the largest scene's working memory, for scenes that have paused for smaller ones
@@ -14,11 +15,20 @@ PAUSED = 0.5  # of the largest scene's working memory, for scenes that have paus
 
 @torch.inference_mode()
 def rehearse(backbone: Backbone, frames: int) -> None:
-    """Encode and merge the largest scene, with the options that take the most memory."""
-    scene, clock = backbone.layout.largest_scene(frames), Clock(backbone.device, ignore)
-    pixels = torch.stack(scene.views[: backbone.batch])
-    work = finish(backbone.frames(pixels, 0.99, clock))[:1] * frames
-    signals = finish(backbone.signals(work, 0.99, True, clock))
+    """Encode and merge the largest scene of so many frames, at each share."""
+    scene, geometry = backbone.layout.largest_scene(frames), backbone.geometry
+    pixels = torch.stack(scene.views[: backbone.batch]).to(backbone.device)
+
+    def for_all(x: torch.Tensor) -> torch.Tensor:
+        return torch.cat([x[:1]] * frames)
+
+    for share in (1, *budget.LOSSES):
+        seen = finish(backbone.tower(pixels, share)).map(lambda x: for_all(x).flatten(0, 1))
+    for retention in (1, 0.5, 0.99):
+        states = for_all(finish(geometry.embed(pixels, retention)))
+        guide = finish(geometry(states, retention, True)).map(lambda x: x.flatten(0, 1))
+    assert seen.score is not None
+    signals = Signals(seen.features, seen.score, seen.key, guide.features, guide.score, guide.key)
     for method in (merge3d, cover):
         method(signals, scene.tokens - 1).apply(signals.fused)
 

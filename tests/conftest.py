@@ -74,8 +74,13 @@ def views(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def reference(views):
-    return Reference(Encoder.load(SmolVLM.checkpoint, "cpu"), views)
+def smol_encoder():
+    return Encoder.load(SmolVLM.checkpoint, "cpu")
+
+
+@pytest.fixture(scope="session")
+def reference(smol_encoder, views):
+    return Reference(smol_encoder, views)
 
 
 @pytest.fixture(params=["tiny", "smol"])

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks import plain, vgllm
-from benchmarks.peers import Ask, Chat, Command, Request
+from benchmarks.interfaces import Ask, Chat, Client, Command, Request
 from benchmarks.soak import Soak
 from merge3d.merge.methods import decide
 from merge3d.options import Options
@@ -61,7 +61,7 @@ def test_the_whole_gpu_check(tmp_path):
     assert "| compiled |" in report and "| follow-up |" in report and "All checks passed" in report
 
 
-@pytest.mark.parametrize("way", [Chat, Ask, Command])
+@pytest.mark.parametrize("way", [Chat, Ask, Client, Command])
 def test_each_timed_interface_sends_its_options(tiny, way, monkeypatch):
     monkeypatch.setenv("MERGE3D_API_KEY", tiny.key)
     before = tiny.metrics()["merge3d_visual_tokens_after_total"]

@@ -14,6 +14,7 @@ from merge3d.backbones.backbone import Backbone
 from merge3d.backbones.layout import Layout
 from merge3d.errors import InputError
 from merge3d.geometry.dinov2 import DINOv2
+from merge3d.layers.export import can_export
 from merge3d.layers.weights import Weights
 from merge3d.scene import Frame
 from merge3d.towers.siglip import SigLIP
@@ -49,5 +50,6 @@ class SmolVLM(Backbone):
 
     def __init__(self, config: PreTrainedConfig, weights: Weights) -> None:
         super().__init__(config, weights)
+        self.cold = can_export(weights)
         self.tower = SigLIP(config, weights)
         self.geometry = DINOv2(self.layout.side // self.layout.cell, weights)

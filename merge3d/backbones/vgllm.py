@@ -77,11 +77,9 @@ class VGLLM(Backbone):
     checkpoint = "zd11024/vgllm-qa-vggt-4b"
     language = "Qwen2ForCausalLM", "model."
     layout_class = VGLLMLayout
+    fuses = True
 
     def __init__(self, config: PreTrainedConfig, weights: Weights) -> None:
         super().__init__(config, weights)
         self.tower = QwenTower(config, weights)
         self.geometry = VGGT(vggt_parts(config), config.vision_config.out_hidden_size, weights)
-
-    def fuse(self, features_2d: Tensor, features_3d: Tensor) -> Tensor:
-        return features_2d + features_3d

@@ -89,14 +89,15 @@ class Aggregator(nn.Module):
         Nothing else depends on the order of frames, so this equals moving that frame to the front.
         """
         slot = torch.ones(len(patches), dtype=torch.long, device=patches.device)
-        slot[reference] = 0
+        slot[reference].zero_()
         special = torch.cat([self.camera_token, self.register_token], dim=2)[0, slot]
         x = torch.cat([special, patches], dim=1)
         rope = _rope(patches.shape[1], columns, patches.device)
 
         # Groups form on DINOv2's output, which has already seen every patch of the frame.
         groups = PatchGroups(x, retention, SPECIAL)
-        rope, y = groups.pick(rope), groups.pool(x)
+        rope = groups.typical(rope[None])
+        y = means = groups.pool(x)
         attention, last = Attention(groups.size), Attention(groups.size, observe=True)
         for within, across in zip(self.frame_blocks, self.global_blocks, strict=True):
             local = within(y, rope, attention)
@@ -104,7 +105,7 @@ class Aggregator(nn.Module):
             y = across(local, rope, last if across is self.global_blocks[-1] else attention)
             yield
         seen = last.encoding(y, scored).map(groups.spread)
-        features = torch.cat([groups.restore(x, local), groups.restore(x, y)], dim=-1)
+        features = torch.cat([groups.restore(x, means, each) for each in (local, y)], dim=-1)
         return Encoding(features, seen.key, seen.score).map(lambda x: x[:, SPECIAL:])
 
 

@@ -1,7 +1,6 @@
-"""DINOv2 on each frame. It matches surfaces across views, and only guides the merge."""
+"""DINOv2 on each frame. It matches surfaces across views, and only guides."""
 
-from dataclasses import replace
-
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 from transformers import Dinov2Model
@@ -9,8 +8,8 @@ from transformers.image_utils import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 from merge3d.layers.attention import IMPLEMENTATION
 from merge3d.layers.encoding import Encoding, normalise, pool_patches
-from merge3d.layers.linear import pack_linears
-from merge3d.layers.patches import run_layers
+from merge3d.layers.export import fastest_runner
+from merge3d.layers.stack import Stack
 from merge3d.layers.steps import Steps
 from merge3d.layers.weights import Weights
 
@@ -18,21 +17,30 @@ CHECKPOINT = "facebook/dinov2-small"
 
 
 class DINOv2:
+    """No frame sees another, so a frame's state is its whole encoding: features, key and score."""
+
     def __init__(self, tokens_across: int, weights: Weights) -> None:
         self.model = Dinov2Model.from_pretrained(
             CHECKPOINT, dtype=weights.dtype, attn_implementation=IMPLEMENTATION
-        ).to(weights.device)
-        pack_linears(self.model, self.model.config.hidden_act)
-        self._patches = 2 * tokens_across
+        )
+        self.model.to(weights.device).requires_grad_(False)
+        self.blocks = list(self.model.encoder.layer)
+        self._stack = Stack(self.blocks, special=1, runner=fastest_runner(weights))
+        self._patches, self._width = 2 * tokens_across, self.model.config.hidden_size
 
     def embed(self, pixels: Tensor, retention: float) -> Steps[Tensor]:
+        """Whole at any retention: it is cheap, and decides where the tower's work goes."""
         side = self._patches * self.model.config.patch_size
         small = F.interpolate(pixels.float(), (side, side), mode="bicubic", antialias=True)
         x = self.model.embeddings(normalise(small, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD))
-        return (yield from run_layers(self.model.encoder.layer[:-1], x, retention, 1)).features
+        out = yield from self._stack(x, scored=True)
+        assert out.score is not None
+        state = torch.cat([self.model.layernorm(out.features), out.key, out.score[..., None]], -1)
+        return pool_patches(state[:, 1:], self._patches, 2)
+
+    def looks(self, states: Tensor) -> Tensor:
+        return states[..., : self._width]
 
     def __call__(self, states: Tensor, retention: float, scored: bool) -> Steps[Encoding]:
-        # Only the last layer is left, so that scores can be added to a known scene cheaply.
-        out = yield from run_layers(self.model.encoder.layer[-1:], states, scored=scored)
-        out = replace(out, features=self.model.layernorm(out.features))
-        return out.map(lambda x: pool_patches(x[:, 1:], self._patches, 2))
+        yield
+        return Encoding(self.looks(states), states[..., self._width : -1], states[..., -1])

@@ -12,7 +12,7 @@ from merge3d.geometry.aggregator import PATCH, SPECIAL, Aggregator, VGGTConfig
 from merge3d.layers.attention import IMPLEMENTATION
 from merge3d.layers.encoding import Encoding, normalise, pool_patches
 from merge3d.layers.linear import pack_linears, widen_stream
-from merge3d.layers.patches import run_layers
+from merge3d.layers.stack import Stack
 from merge3d.layers.steps import Steps
 from merge3d.layers.weights import Weights
 
@@ -52,11 +52,17 @@ class VGGT:
             pack_linears(module, "gelu")
             widen_stream(module, weights.dtype)  # as its authors have it, through autocast
         self.reference, self._dtype = parts.reference, weights.dtype
+        layers, aggregator = list(self.dino.encoder.layer), self.aggregator
+        self._stack = Stack(layers, special=SPECIAL)
+        self.blocks = [*layers, *aggregator.frame_blocks, *aggregator.global_blocks]
 
     def embed(self, pixels: Tensor, retention: float) -> Steps[Tensor]:
         x = self.dino.embeddings(normalise(pixels, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD))
-        out = yield from run_layers(self.dino.encoder.layer, x, retention, SPECIAL)
+        out = yield from self._stack(x, retention)
         return self.dino.layernorm(out.features[:, SPECIAL:]).to(self._dtype)
+
+    def looks(self, states: Tensor) -> Tensor:
+        return pool_patches(states, COLUMNS, 2)
 
     def __call__(self, states: Tensor, retention: float, scored: bool) -> Steps[Encoding]:
         out = yield from self.aggregator(states, COLUMNS, self.reference, retention, scored)

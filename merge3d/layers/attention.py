@@ -1,7 +1,7 @@
 """Fused attention that can also report keys and scores, and that weighs merged patches by size."""
 
+import threading
 from collections.abc import Callable
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,8 @@ from merge3d.layers.linear import dot_rows
 IMPLEMENTATION = "merge3d"
 """The `attn_implementation` under which transformers' layers call the active `Attention`."""
 
-_active: ContextVar["Attention"] = ContextVar("attention")
+_active = threading.local()  # torch.compile cannot follow a context variable
+CHANNEL_STEP = 8  # the flash kernel takes widths that are multiples of this
 
 
 @dataclass
@@ -25,32 +26,41 @@ class Attention:
 
     size: Tensor | None = None  # [B, T]
     observe: bool = False  # keep this call's queries and keys for `encoding`
-    _seen: tuple[Tensor, Tensor] | None = None
+    seen: tuple[Tensor, ...] = ()
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """All of [B, heads, T, width]. Returns [B, T, heads, width]."""
         if self.observe:
-            self._seen = q, k
-        bias = None
-        if self.size is not None:
-            bias = self.size.log().to(q.dtype).view(len(q), 1, 1, -1)
-        return F.scaled_dot_product_attention(q, k, v, attn_mask=bias).transpose(1, 2)
+            self.seen = q, k
+        if self.size is None:
+            return F.scaled_dot_product_attention(q, k, v).transpose(1, 2)
+        bias = self.size.log().to(q.dtype).view(q.shape[0], 1, 1, -1)
+        weighted = F.scaled_dot_product_attention if q.is_cpu else biased_by_a_channel
+        return weighted(q, k, v, bias).transpose(1, 2)
 
     def encoding(self, features: Tensor, scored: bool) -> Encoding:
         """The observed call's keys and, if `scored`, its scores, shaped like `features`."""
-        assert self._seen is not None
-        q, k = self._seen
+        q, k = self.seen
         shape = features.shape[:-1]
         score = received(q, k, self.size).view(shape) if scored else None
         return Encoding(features, k.mean(1, dtype=torch.float32).view(*shape, -1), score)
 
-    def within(self, layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    def within(self, layer: Callable[..., Tensor], *inputs: Any) -> Tensor:
         """Run one of transformers' layers with this attention."""
-        token = _active.set(self)
+        _active.attention = self
         try:
-            return layer(x)
+            return layer(*inputs)
         finally:
-            _active.reset(token)
+            del _active.attention
+
+
+def biased_by_a_channel(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
+    """Attention with `bias` [B, 1, 1, T] on its logits. The flash kernel takes no mask."""
+    width = q.shape[-1]
+    channel = F.pad(bias.mT * width**0.5, (0, CHANNEL_STEP - 1)).expand(-1, k.shape[1], -1, -1)
+    q, v = F.pad(q, (0, CHANNEL_STEP), value=1), F.pad(v, (0, CHANNEL_STEP))
+    mixed = F.scaled_dot_product_attention(q, torch.cat([k, channel], -1), v, scale=width**-0.5)
+    return mixed[..., :width]
 
 
 def received(q: Tensor, k: Tensor, size: Tensor | None = None) -> Tensor:
@@ -60,6 +70,7 @@ def received(q: Tensor, k: Tensor, size: Tensor | None = None) -> Tensor:
     they are inside the fused kernel: rounding one of 30 to bfloat16 moves its weight by up to 6%.
     """
     batch, heads, length, width = q.shape
+    grouped = size is not None
     size = q.new_ones(batch, length, dtype=torch.float32) if size is None else size.view(batch, -1)
     q, k = q.flatten(0, 1), k.flatten(0, 1)
     weight = size.repeat_interleave(heads, dim=0)[:, None]  # [B heads, 1, T]
@@ -73,7 +84,8 @@ def received(q: Tensor, k: Tensor, size: Tensor | None = None) -> Tensor:
         for start in range(0, length, rows):
             queries = q[some, start : start + rows].float() * width**-0.5
             logits = dot_rows(queries[0], keys[0])[None] if q.is_cpu else queries @ keys.mT
-            total[some] += weight[some, :, start : start + rows] @ (logits + bias).softmax(-1)
+            logits = logits.add_(bias) if grouped else logits
+            total[some] += weight[some, :, start : start + rows] @ logits.softmax(-1)
     return total.view(batch, heads, length).mean(1) / (size * size.sum(1, keepdim=True))
 
 
@@ -86,7 +98,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, span: int) -> Tensor:
 def _from_transformers(
     module: Any, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    return _active.get()(q, k, v), None
+    return _active.attention(q, k, v), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _from_transformers)

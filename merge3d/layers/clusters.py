@@ -32,6 +32,14 @@ def agglomerate(x: Tensor, weight: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return cluster, x
 
 
+def least_in_each(cluster: Tensor, cost: Tensor, count: int) -> Tensor:
+    """The member of least `cost` in each of `count` clusters, [..., T] to [..., count]."""
+    order = cost.argsort(stable=True)
+    ranked, again = cluster.gather(-1, order).sort(stable=True)
+    every = torch.arange(count, device=cost.device).repeat(*cost.shape[:-1], 1)
+    return order.gather(-1, again.gather(-1, torch.searchsorted(ranked, every)))
+
+
 def nearest(points: Tensor, targets: Tensor) -> Tensor:
     """For each of `points` [N, C], the index of the closest of `targets` [K, C]."""
     blocks = points.split(block_rows(points, len(targets)))

@@ -26,8 +26,13 @@ class Encoding:
         return type(self)(change(self.features), change(self.key), score)
 
 
+def to_device(x: Tensor, device: torch.device) -> Tensor:
+    """A plain copy from the host would first wait for all of a GPU's work."""
+    return x.to(device, non_blocking=True)
+
+
 def normalise(pixels: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
-    shift, scale = torch.tensor([mean, std], device=pixels.device)[..., None, None]
+    shift, scale = to_device(torch.tensor([mean, std]), pixels.device)[..., None, None]
     return (pixels / 255 - shift) / scale
 
 

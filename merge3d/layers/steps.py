@@ -3,13 +3,10 @@
 from collections.abc import Generator
 from typing import TypeVar
 
-import torch
-
 T = TypeVar("T")
 Steps = Generator[None, None, T]
 
 
-@torch.inference_mode()
 def finish(steps: Steps[T]) -> T:
     while True:
         try:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from merge3d.layers.encoding import to_device
 from merge3d.layers.groups import kept_count
 from merge3d.layers.similarity import block_rows, cosines
 from merge3d.merge.plan import Plan
@@ -65,13 +66,15 @@ def visionzip(score: Tensor, key: Tensor, count: int) -> Plan:
     """Dominant tokens by attention, and contextual targets at a fixed stride through the rest."""
     contextual = _contextual_count(count)
     dominant, rest = _split(_ranking(score), count - contextual)
-    targets = rest[:: len(rest) // max(contextual, 1)][:contextual]
-    return _zip(key, dominant, targets, rest[~torch.isin(rest, targets)])
+    others = torch.ones_like(rest)
+    others[:: len(rest) // max(contextual, 1)][:contextual].zero_()
+    return _zip(key, dominant, *_split(rest[others.argsort(stable=True)], contextual))
 
 
 def randomzip(key: Tensor, count: int, seed: int) -> Plan:
     """VisionZip with dominant tokens and targets drawn at random, alike on every device."""
-    order = torch.randperm(len(key), generator=torch.Generator().manual_seed(seed)).to(key.device)
+    order = torch.randperm(len(key), generator=torch.Generator().manual_seed(seed))
+    order = to_device(order, key.device)
     dominant, rest = order.tensor_split([count - _contextual_count(count)])
     return _zip(key, dominant, *_split(rest, _contextual_count(count)))
 

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from merge3d.layers.clusters import agglomerate, nearest
+from merge3d.layers.clusters import agglomerate, least_in_each, nearest
+from merge3d.layers.encoding import to_device
 from merge3d.layers.linear import dot_rows
 from merge3d.layers.similarity import block_rows
 from merge3d.merge.plan import Plan, deviations
@@ -25,9 +26,8 @@ def cover(signals: Signals, count: int) -> Plan:
 
     # Each target is typical of its cluster, and late in the prompt, where it sways answers more.
     lateness = torch.linspace(0, LATENESS, len(points), device=points.device)
-    order = (centres[cluster].sub_(points).square_().sum(1) - lateness).argsort(stable=True)
-    sizes = cluster.bincount()
-    kept = order[cluster[order].argsort(stable=True)][sizes.cumsum(0) - sizes].sort().values
+    cost = centres[cluster].sub_(points).square_().sum(1) - lateness
+    kept = least_in_each(cluster, cost, count).sort().values
 
     # Clustering lumps light tokens together from all over the scene. This sends each to a near one.
     points[:, SKETCH:] *= GEOMETRY**0.5
@@ -39,7 +39,7 @@ def cover(signals: Signals, count: int) -> Plan:
 def _sketch(features: Tensor) -> Tensor:
     """Directions from the scene's mean, through a fixed random projection."""
     seeded = torch.Generator().manual_seed(0)
-    basis = torch.randn(SKETCH, features.shape[1], generator=seeded).to(features.device)
+    basis = to_device(torch.randn(SKETCH, features.shape[1], generator=seeded), features.device)
     blocks = features.split(block_rows(features, features.shape[1]))
     sketch = torch.cat([dot_rows(block.float(), basis) for block in blocks])
     return F.normalize(sketch - sketch.mean(0), dim=1)

@@ -14,13 +14,18 @@ class Signals:
     fused: Tensor  # [N, D]: what the language model reads
     score_2d: Tensor  # [N]
     key_2d: Tensor  # [N, head width]
-    features_3d: Tensor  # [N, geometry width]
-    score_3d: Tensor | None  # [N]; computed only for visionzip-3d
+    features_3d: Tensor  # [N, geometry width]; no channels where nothing asked for a guide
+    score_3d: Tensor | None  # [N]; may be left out, but for visionzip-3d
     key_3d: Tensor  # [N, head width]
 
     @property
     def nbytes(self) -> int:
         return sum(x.nbytes for x in vars(self).values() if x is not None)
+
+    def holds(self, geometry: bool, scores: bool) -> bool:
+        return (self.features_3d.numel() > 0 or not geometry) and (
+            self.score_3d is not None or not scores
+        )
 
     def to(self, device: torch.device | str) -> Self:
         return replace(self, **{k: x.to(device) for k, x in vars(self).items() if x is not None})

@@ -7,7 +7,7 @@ from copy import copy
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import PreTrainedConfig
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
@@ -16,7 +16,7 @@ from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import (
 )
 
 from merge3d.layers.attention import Attention, rotate
-from merge3d.layers.encoding import Encoding, normalise
+from merge3d.layers.encoding import Encoding, normalise, to_device
 from merge3d.layers.linear import pack_linears
 from merge3d.layers.patches import SHALLOW_LAYERS, PatchGroups
 from merge3d.layers.steps import Steps
@@ -33,14 +33,17 @@ class QwenTower:
             lambda: Qwen2_5_VisionTransformerPretrainedModel(vision), "visual."
         )
         pack_linears(self.model)
+        width = vision.hidden_size // vision.num_heads
+        self._projections = [_Projection(block, width) for block in self.model.blocks]
+        self.blocks = [*self._projections, *(block.mlp for block in self.model.blocks)]
 
-    def __call__(self, pixels: Tensor, retention: float) -> Steps[Encoding]:
+    def __call__(self, pixels: Tensor, share: float) -> Steps[Encoding]:
         """[F, T, ...] in raster order. A partial token at the right or the bottom is left out."""
         config, kernel = self.model.config, self.model.patch_embed.proj.weight
         patch, unit = config.patch_size, config.spatial_merge_size
         rows, columns = (side // (patch * unit) * unit for side in pixels.shape[2:])
         order, windows = _window_order(rows, columns, config)
-        order = order.to(pixels.device)
+        order = to_device(order, pixels.device)
 
         # A still image is repeated along the convolution's time axis.
         x = normalise(pixels, OPENAI_CLIP_MEAN, OPENAI_CLIP_STD).to(kernel.dtype)
@@ -58,9 +61,8 @@ class QwenTower:
         groups, last = PatchGroups(x, 1), Attention(observe=True)
         for depth, block in enumerate(self.model.blocks):
             if depth == SHALLOW_LAYERS:
-                groups = PatchGroups(x, retention)
-            q, k, v = block.attn.qkv(block.norm1(x)).unflatten(-1, (3, -1, width)).unbind(2)
-            qkv = rotate(q, cos, sin, width // 2), rotate(k, cos, sin, width // 2), v
+                groups = PatchGroups(x, share)
+            qkv = self._projections[depth](x, cos, sin)
             if depth in config.fullatt_block_indexes:
                 mixed = last(*(part.transpose(1, 2) for part in qkv))
             else:
@@ -75,6 +77,18 @@ class QwenTower:
         features = self.model.merger(x).unflatten(0, (len(x), -1))
         raster = order[:: unit**2].argsort()
         return Encoding(features, seen.key, seen.score).map(lambda x: x[:, raster])
+
+
+class _Projection(nn.Module):
+    """A block's way from its input to queries, keys and values, [F, P, heads, width]."""
+
+    def __init__(self, block: Any, width: int) -> None:
+        super().__init__()
+        self.norm, self.qkv, self._width = block.norm1, block.attn.qkv, width
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+        q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, -1, self._width)).unbind(2)
+        return rotate(q, cos, sin, self._width // 2), rotate(k, cos, sin, self._width // 2), v
 
 
 def _window_order(rows: int, columns: int, config: Any) -> tuple[Tensor, list[tuple[int, int]]]:

@@ -2,7 +2,6 @@
 
 from copy import copy
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,8 +10,9 @@ from transformers.models.smolvlm.modeling_smolvlm import SmolVLMConnector, SmolV
 
 from merge3d.layers.attention import IMPLEMENTATION
 from merge3d.layers.encoding import Encoding, normalise, pool_patches
-from merge3d.layers.linear import pack_linears
-from merge3d.layers.patches import run_layers
+from merge3d.layers.export import fastest_runner
+from merge3d.layers.linear import dot_rows, pack_linears
+from merge3d.layers.stack import Stack
 from merge3d.layers.steps import Steps
 from merge3d.layers.weights import Weights
 
@@ -23,14 +23,23 @@ class SigLIP:
         vision._attn_implementation = IMPLEMENTATION
         self.model = weights.build(lambda: SmolVLMVisionTransformer(vision), "model.vision_model.")
         self.connector = weights.build(lambda: SmolVLMConnector(config), "model.connector.")
-        pack_linears(self.model, vision.hidden_act)
         pack_linears(self.connector)
-        self._side, self._dtype = vision.image_size // vision.patch_size, weights.dtype
+        self.blocks = list(self.model.encoder.layers)
+        self._stack = Stack(self.blocks, None, runner=fastest_runner(weights))
 
-    def __call__(self, pixels: Tensor, retention: float) -> Steps[Encoding]:
-        every = pixels.new_ones(len(pixels), self._side, self._side, dtype=torch.bool)
-        x = self.model.embeddings(normalise(pixels, [0.5] * 3, [0.5] * 3).to(self._dtype), every)
-        layers = [partial(layer, attention_mask=None) for layer in self.model.encoder.layers]
-        out = yield from run_layers(layers, x.contiguous(), retention, scored=True)
-        pooled = out.map(lambda x: pool_patches(x, self._side, self.connector.scale_factor))
-        return replace(pooled, features=self.connector(self.model.post_layernorm(out.features)))
+        # transformers works out the positions in every call, and waits for the GPU as it does.
+        self._patch, self._side = vision.patch_size, vision.image_size // vision.patch_size
+        self._kernel = self.model.embeddings.patch_embedding.weight.flatten(1)
+        blank = self._kernel.new_zeros(1, 3, vision.image_size, vision.image_size)
+        every = blank.new_ones(1, self._side, self._side, dtype=torch.bool)
+        self._offsets = self.model.embeddings(blank, every).contiguous()
+
+    def __call__(self, pixels: Tensor, share: float) -> Steps[Encoding]:
+        patches = pixels.unfold(2, self._patch, self._patch).unfold(3, self._patch, self._patch)
+        patches = normalise(patches.permute(0, 2, 3, 1, 4, 5).flatten(1, 2), [0.5] * 3, [0.5] * 3)
+        x = dot_rows(patches.flatten(2).to(self._kernel.dtype), self._kernel) + self._offsets
+        out = yield from self._stack(x, share, scored=True)
+        features = self.connector(self.model.post_layernorm(out.features))
+        unpooled = replace(out, features=out.key)
+        pooled = unpooled.map(lambda x: pool_patches(x, self._side, self.connector.scale_factor))
+        return replace(pooled, features=features)

@@ -43,17 +43,17 @@ def cpu_environment() -> dict[str, str]:
     return environment
 
 
-def _fast_dtype(wanted: torch.dtype) -> torch.dtype:
-    """Emulated bfloat16 is hundreds of times slower, and float32 weights are never rounded."""
+def cpu_dtype() -> torch.dtype:
+    """Emulated bfloat16 is hundreds of times slower than float32."""
     native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-    return torch.bfloat16 if native and wanted == torch.bfloat16 else torch.float32
+    return torch.bfloat16 if native else torch.float32
 
 
 def tune_for_cpu(args: Namespace, config: Any) -> None:
     for name, value in (cpu_environment() | {"GOMP_SPINCOUNT": ENGINE_SPINS}).items():
         os.environ.setdefault(name, value)
     if args.dtype == "auto":
-        args.dtype = str(_fast_dtype(config.dtype)).removeprefix("torch.")
+        args.dtype = str(cpu_dtype()).removeprefix("torch.")
     if args.compilation_config.mode is None:
         args.enforce_eager = True  # compiling takes minutes and a C++ compiler
     if args.worker_cls == "auto":
@@ -91,16 +91,18 @@ def start_encoders(config: Any, report: Report) -> Pool:
     devices = list(map(torch.device, settings.encoder_devices)) or gpus[:1] or [torch.device("cpu")]
     merged_bytes = settings.encoder_cache_mb * MB // MERGED_SHARE
     hub = {"revision": model.revision, "cache_dir": config.load_config.download_dir}
+    beside_gpu = model.dtype if model.dtype == cpu_dtype() else torch.float32
     setups = [
         Setup(
             model.model,
             hub | {"token": model.hf_token},
             model.hf_config,
             device,
-            dtype=_fast_dtype(model.dtype) if gpus and device.type == "cpu" else model.dtype,
+            dtype=beside_gpu if gpus and device.type == "cpu" else model.dtype,
             threads=max(1, available_cpu_count() // len(devices)),
             cache_bytes=(settings.encoder_cache_mb * MB - merged_bytes) // len(devices),
             max_frames=settings.max_frames,
+            compiled=device.type == "cuda" and not model.enforce_eager,
         )
         for device in devices
     ]

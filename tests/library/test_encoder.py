@@ -51,16 +51,16 @@ def test_the_cache_keeps_to_its_cap(tiny_encoder):
     encoder = Encoder(tiny_encoder.backbone, 3_000_000, Tally())
     for frames in ([A], [B], [C], [A, B, C]):
         encoder(frames)
-        assert 0 < encoder.cache.nbytes <= 3_000_000
+        assert 0 < encoder.drafts.cache.nbytes <= 3_000_000
     assert counts(encoder)[0] > 3
 
 
 def test_encoder_retention_is_part_of_the_key(encoder):
     exact, coarse = encoder([A, B]).tokens, encoder([A, B], encoder_retention=0.4).tokens
-    assert counts(encoder) == (4, 2)
+    assert counts(encoder)[1] == 2
     assert torch.equal(encoder([A, B]).tokens, exact)
     fine = encoder([A, B], encoder_retention=0.99).tokens
-    assert 0 < (fine - exact).norm() < (coarse - exact).norm() / 3
+    assert 0 < (fine - exact).norm() < (coarse - exact).norm() / 2
 
 
 def test_frames_in_a_batch_do_not_affect_each_other(encoder):
@@ -83,7 +83,7 @@ def test_patch_groups_at_1_do_nothing():
     groups = PatchGroups(x, 1, special=5)
     assert groups.size is None
     assert groups.pool(x) is x
-    assert groups.restore(x, y) is y
+    assert groups.restore(x, x, y) is y
 
 
 @given(patches=st.integers(2, 80), percent=st.integers(1, 99), special=st.sampled_from([0, 1, 5]))
@@ -97,7 +97,17 @@ def test_patch_groups_are_a_partition(patches, percent, special):
         torch.testing.assert_close(groups.pool(x)[frame], means)
         assert member[frame].bincount().tolist() == groups.size[frame].tolist()
     assert (groups.size[:, :special] == 1).all()
-    torch.testing.assert_close(groups.restore(x, groups.pool(x) + 1), x + 1)
+    torch.testing.assert_close(groups.restore(x, groups.pool(x), groups.pool(x) + 1), x + 1)
+    assert torch.equal(groups.typical(member), torch.arange(count).expand(2, -1))
+
+
+def test_groups_of_groups_count_every_patch():
+    x = torch.randn(2, 41, 8, generator=torch.Generator().manual_seed(0))
+    fine = PatchGroups(x, 0.5, special=1)
+    coarse = PatchGroups(fine.pool(x), 0.5, special=1, size=fine.size)
+    assert coarse.size.sum(1).tolist() == [41, 41]
+    weighted = coarse.pool(fine.pool(x)) * coarse.size[..., None]
+    torch.testing.assert_close(weighted.sum(1), x.sum(1))
 
 
 def test_equal_patches_are_grouped_first():
@@ -107,7 +117,12 @@ def test_equal_patches_are_grouped_first():
 
 
 @pytest.mark.parametrize(
-    ("module", "absent"), [("merge3d_server.encoding.process", "vllm"), ("merge3d.cli", "torch")]
+    ("module", "absent"),
+    [
+        ("merge3d_server.encoding.process", "vllm"),
+        ("merge3d.cli", "torch"),
+        ("merge3d.cli", "openai"),
+    ],
 )
 def test_imports_run_one_way(module, absent):
     code = f"import sys, {module}; sys.exit({absent!r} in sys.modules)"

@@ -26,9 +26,12 @@ def environment():
 
 
 @pytest.mark.skipif(not current_platform.is_cpu(), reason="a GPU's default is a large download")
-def test_defaults_on_a_cpu(capsys):
+@pytest.mark.parametrize(("native", "dtype"), [(False, "float32"), (True, "bfloat16")])
+def test_defaults_on_a_cpu(capsys, monkeypatch, native, dtype):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
     args = parse([])
-    assert (args.model, args.dtype) == (SmolVLM.checkpoint, "float32")
+    assert (args.model, args.dtype) == (SmolVLM.checkpoint, dtype)
     assert (args.host, args.port) == ("127.0.0.1", 8000)
     assert f"serving {SmolVLM.checkpoint} on the CPU" in capsys.readouterr().out
 

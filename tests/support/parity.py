@@ -50,7 +50,7 @@ class Reference:
         ).pixel_values
         self.tower = self.model.get_image_features(self.pixels, output_attentions=True)
         self.tower.attentions = self.tower.attentions[-1:]
-        self.signals = encoder.signals(encoder.read(views), Options())
+        self.signals = encoder.signals(encoder.read(views), Options(retention=0.5))
 
     def ids(self, messages, answer):
         turns = [

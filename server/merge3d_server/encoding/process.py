@@ -17,7 +17,7 @@ from setproctitle import setproctitle
 from merge3d.backbones import backbone_class
 from merge3d.encoder import Encoder
 from merge3d.layers.weights import Weights, read_checkpoint
-from merge3d.memory import gpu_bytes
+from merge3d.rehearsal import gpu_bytes, rehearse
 from merge3d_server.encoding import wire
 from merge3d_server.encoding.queue import Queue
 
@@ -35,12 +35,16 @@ def main(link: socket.socket) -> None:
     weights = Weights(read_checkpoint(setup.model, **setup.hub), setup.device, setup.dtype)
     backbone = backbone_class(setup.config)(setup.config, weights)
     del weights  # unmaps the checkpoint
+    if setup.compiled:
+        backbone.compile()
+    if backbone.cold:
+        rehearse(backbone, 1)  # a GPU's larger scene follows, but a size of one has its own kernels
     share = gpu_bytes(backbone, setup.max_frames) / torch.cuda.mem_get_info()[1] if on_gpu else 0
     send(wire.Ready(share))
 
     def report(name: str, amount: float) -> None:
         send(wire.Measured(name, amount))
-        send(wire.Measured("cache_bytes", encoder.cache.nbytes))
+        send(wire.Measured("cache_bytes", encoder.drafts.cache.nbytes))
 
     encoder = Encoder(backbone, setup.cache_bytes, report)
     queue = Queue(encoder, send)

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from merge3d.encoder import Draft, Encoder
+from merge3d.drafts import Draft
+from merge3d.encoder import Encoder
 from merge3d.meter import Clock
 from merge3d_server.encoding.wire import Done, Job
 
@@ -43,10 +44,12 @@ class Queue:
         return len(self._tasks)
 
     def add(self, job: Job, arrival: float) -> None:
-        key = job.scene.digests, job.options.encoder_retention, job.options.needs_3d_scores
+        options = job.options
+        needs = options.retention < 1 or self._encoder.backbone.fuses, options.needs_3d_scores
+        key = job.scene.digests, options.encoder_retention, needs
         if key not in self._tasks:
-            draft = self._encoder.draft(job.scene, job.options)
-            work = FRAME_WORK * len(draft.missing) + len(draft.frames)
+            draft = self._encoder.draft(job.scene, options)
+            work = FRAME_WORK * draft.unseen + (0 if draft.known else len(job.scene.views))
             self._tasks[key] = task = _Task(draft, work.bit_length())
             task.steps = self._serve(task)
         self._tasks[key].jobs[job.number] = job
@@ -80,7 +83,8 @@ class Queue:
 
     def _serve(self, task: _Task) -> Generator[Done | None, None, None]:
         encoder = self._encoder
-        signals = yield from encoder.encode(task.draft, lambda: (t.draft for t in self._wanted()))
+        steps = encoder.drafts.encode(task.draft, lambda: (t.draft for t in self._wanted()))
+        signals = yield from steps
         clock = Clock(encoder.backbone.device, encoder.report)
         while True:
             job, start = next(iter(task.jobs.values())), clock.now()

@@ -26,6 +26,7 @@ class Setup:
     threads: int  # at most
     cache_bytes: int
     max_frames: int
+    compiled: bool  # by torch.compile
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from vllm import ir
@@ -23,7 +23,7 @@ MAX_STREAMS = 16  # each count has its own recording, which holds all the step's
 _CHANGING = "query_start_loc", "seq_lens", "block_table", "slot_mapping", "scheduler_metadata"
 
 
-def use_fused_kernels(model: nn.Module) -> None:
+def use_fused_kernels(model: Any) -> None:
     """vLLM ships these for a CPU, but leaves their work to its compiler."""
     for module in model.modules():
         if type(module) is RMSNorm:

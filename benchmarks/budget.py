@@ -1,0 +1,54 @@
+"""What `encoder_retention` loses on SmolVLM2, beside sending as many frames as cost the same.
+
+python -m benchmarks.budget FOLDER[:START[:STRIDE]]...
+"""
+
+from argparse import ArgumentParser
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from benchmarks.language import Judge, Language
+from merge3d.backbones import SmolVLM
+from merge3d.encoder import Encoder
+from merge3d.markdown import table
+from merge3d.media.files import evenly_spaced, scene_files
+
+FRAMES, FEWER = 16, 7
+BUDGET: dict[str, Any] = {"encoder_retention": 0.375}
+SETTINGS = {
+    "encoder_retention 0.375": BUDGET,
+    "with merge3d-plus at 0.3": BUDGET | {"retention": 0.3, "method": "merge3d-plus"},
+    "with merge3d at 0.3": BUDGET | {"retention": 0.3},
+}
+
+
+def frames_of(scene: str) -> list[Path]:
+    folder, start, stride = [*scene.split(":"), "", ""][:3]
+    return scene_files(folder)[int(start or 0) :: int(stride or 1)][:FRAMES]
+
+
+@torch.inference_mode()
+def main() -> None:
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("scenes", nargs="+", help=f"the first {FRAMES} frames of each are taken")
+    scenes = parser.parse_args().scenes
+    encoder = Encoder.load(SmolVLM.checkpoint, "cpu")
+    language = Language(SmolVLM.checkpoint, encoder.backbone.layout)
+    losses = {}
+    for scene in tqdm(scenes):
+        frames = frames_of(scene)
+        judge = Judge(language, encoder(frames))
+        merges = {f"{FEWER} frames": encoder(evenly_spaced(frames, FEWER))}
+        merges |= {name: encoder(frames, **options) for name, options in SETTINGS.items()}
+        losses[scene] = {name: judge.divergence(merged) for name, merged in merges.items()}
+    losses["mean"] = {name: mean(row[name] for row in losses.values()) for name in merges}
+    rows = [{"scene": s} | {k: f"{v:.3f}" for k, v in row.items()} for s, row in losses.items()]
+    print(table(rows))
+
+
+if __name__ == "__main__":
+    main()

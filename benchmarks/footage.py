@@ -1,0 +1,34 @@
+"""Real frames as files that no server has seen. What the fast setting does depends on content."""
+
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from merge3d.media.files import scene_files
+from tests.support.samples import CAMERA, CLIP_FRAMES, CLIP_SIZE, encode, video
+
+
+class Footage:
+    def __init__(self, folder: Path, stride: int) -> None:
+        self._frames, self._stride = scene_files(folder), stride
+        self._seeds = count()
+
+    def files(self, kind: str, frames: int, take: int = 0) -> list[bytes]:
+        """PNGs, 12-megapixel JPEGs, or one 10-second 720p video. Each `take` starts elsewhere."""
+        stride = max(1, min(self._stride, len(self._frames) // frames))
+        start = 37 * take % max(1, len(self._frames) - stride * (frames - 1))
+        paths = (self._frames * frames)[start::stride][:frames]
+        if kind == "video":
+            stills = [self._unseen(path, CLIP_SIZE) for path in paths]
+            clip = [stills[index * frames // CLIP_FRAMES] for index in range(CLIP_FRAMES)]
+            return [video(clip, preset="veryfast", g="50")]
+        if kind == "JPEG":
+            return [encode(self._unseen(path, CAMERA), "JPEG", quality=92) for path in paths]
+        return [encode(self._unseen(path, (640, 480)), compress_level=3) for path in paths]
+
+    def _unseen(self, path: Path, size: tuple[int, int]) -> Image.Image:
+        pixels = np.asarray(Image.open(path).convert("RGB").resize(size))
+        noise = np.random.default_rng(next(self._seeds)).integers(-1, 2, pixels.shape, np.int16)
+        return Image.fromarray((pixels + noise).clip(0, 255).astype(np.uint8))

@@ -1,0 +1,94 @@
+"""`encoder_retention` as a budget for a scene: which frames the tower sees, and how finely.
+
+The guide describes every token first. A frame that the others cover is left out, and each of its
+tokens becomes a copy of its match in another view. Only the frames decide this, never a cache.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from merge3d.layers.linear import dot_rows
+from merge3d.layers.similarity import block_rows
+
+# Losses are in nats of KL if every frame suffered them, fitted on SmolVLM2.
+LOSSES = {7 / 8: 0, 5 / 8: 0.005, 3 / 8: 0.036, 1 / 4: 0.07}
+"""The shares of its patches that a frame can keep. They are few, so that kernels have few shapes,
+and so that a frame mostly has the same share in the next window."""
+SHALLOW_WORK = 1 / 6  # of a frame's work, what does not shrink with its share
+LAST_WEIGHT = 3  # an answer depends about that much more on the last frame than on another
+NEGLIGIBLE = 0.001  # a frame that loses less as a copy is left out, even with budget to spare
+TIE_BREAK = 0.4  # the logarithm of the largest factor by which a frame's digest sways its turn
+TRAVEL = 0.5  # what a match loses, in cosine, by lying a whole frame's side away
+
+
+def work(share: float) -> float:
+    """In whole frames."""
+    return share and SHALLOW_WORK + (1 - SHALLOW_WORK) * share
+
+
+def allot(looks: Tensor, digests: Sequence[str], retention: float) -> list[float]:
+    """Each frame's share, 0 if it is left out. `looks` [F, T, C] are the guide's unit vectors.
+
+    All frames start at the top. The cut that loses least for the work it saves is made, until the
+    work is no more than if every frame had the share `retention`, or one coarsest frame is left.
+    """
+    count, distance = len(looks), _distances(looks)
+    copied = 0.25 * distance + 15 * distance**4
+    weight = torch.ones(count)
+    weight[-1] = LAST_WEIGHT
+    # Neighbours in a pan are about equally good to leave out. Without a lasting preference among
+    # them, each window would choose others than the last.
+    luck = torch.tensor([int(digest[:4], 16) / 2**15 - 1 for digest in digests])
+    preference = (TIE_BREAK * luck).exp()
+
+    shares = torch.tensor([*LOSSES, 0])
+    works = torch.tensor([work(share) for share in shares.tolist()])
+    losses = torch.tensor([*LOSSES.values(), 0]) * preference[:, None] ** 0.1
+    losses[:, 2:] *= weight[:, None]  # not at the top: a slide would encode the last frame twice
+    choice = torch.zeros(count, dtype=torch.long)
+    while True:
+        losses[:, -1] = preference * _leaving_out(copied, weight, shares[choice] > 0)
+        saved = works[choice, None] - works
+        price = (losses - losses.gather(1, choice[:, None])) / saved
+        price, cut = price.masked_fill(saved <= 0, torch.inf).flatten().min(0)
+        over = works[choice].sum() > count * work(retention) + 1e-4
+        if price.isinf() or not (over or price < NEGLIGIBLE):
+            return shares[choice].tolist()
+        choice[cut // len(shares)] = cut % len(shares)
+
+
+def sources(looks: Tensor, shares: list[float], grid: tuple[int, int]) -> Tensor:
+    """For each of the N tokens, the index of the one that it copies among the encoded frames'."""
+    encoded = [frame for frame, share in enumerate(shares) if share]
+    place = torch.cartesian_prod(*(torch.arange(n, device=looks.device) for n in grid)) / max(grid)
+    # A tower's tokens also say where they are, so a match nearby is better.
+    travel = TRAVEL * (place[:, None] - place).square().sum(-1).repeat(1, len(encoded))
+    targets = torch.cat([looks[frame] for frame in encoded])
+    own = iter(torch.arange(len(targets), device=looks.device).split(len(place)))
+    return torch.cat(
+        [
+            next(own) if share else dot_rows(look, targets).sub_(travel).max(1).indices
+            for look, share in zip(looks, shares, strict=True)
+        ]
+    )
+
+
+def _distances(looks: Tensor) -> Tensor:
+    """[F, T, F] on the host: from each token to its match in each frame."""
+    tokens = looks.flatten(0, 1)
+    blocks = tokens.split(block_rows(tokens, len(tokens)))
+    cosines = [dot_rows(block, tokens).unflatten(1, (len(looks), -1)).amax(2) for block in blocks]
+    return (1 - torch.cat(cosines)).view(len(looks), -1, len(looks)).cpu()
+
+
+def _leaving_out(copied: Tensor, weight: Tensor, encoded: Tensor) -> Tensor:
+    """[F]: the loss if a frame's own tokens, and those that copy them, take their next match."""
+    loss, frames = torch.zeros_like(weight), encoded.nonzero()[:, 0]
+    if len(frames) == 1:
+        return loss.masked_fill(encoded, torch.inf)
+    best, source = copied[..., frames].topk(2, largest=False)
+    added = torch.where(encoded[:, None], best[..., 1], best[..., 1] - best[..., 0])
+    source = torch.where(encoded[:, None], torch.arange(len(loss))[:, None], frames[source[..., 0]])
+    return loss.index_add(0, source.flatten(), (added * weight[:, None]).flatten()) / added.shape[1]
