@@ -29,11 +29,11 @@ class DINOv2:
         self._patches, self._width = 2 * tokens_across, self.model.config.hidden_size
 
     def embed(self, pixels: Tensor, retention: float) -> Steps[Tensor]:
-        """Whole at any retention: it is cheap, and decides where the tower's work goes."""
+        """It sees every patch at any retention: it is cheap, and decides where the tower's work goes."""
         side = self._patches * self.model.config.patch_size
         small = F.interpolate(pixels.float(), (side, side), mode="bicubic", antialias=True)
         x = self.model.embeddings(normalise(small, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD))
-        out = yield from self._stack(x, scored=True)
+        out = yield from self._stack(x, scored=True, lossy=retention < 1)
         assert out.score is not None
         state = torch.cat([self.model.layernorm(out.features), out.key, out.score[..., None]], -1)
         return pool_patches(state[:, 1:], self._patches, 2)

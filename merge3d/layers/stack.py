@@ -13,7 +13,7 @@ MIDDLE = 0.5  # of the deep layers, how many come before groups join again
 HEAD_START = 1.25  # their share of the patches, over all the deep layers' mean share
 
 Runner = Callable[[Tensor, Attention, bool], Steps[Tensor]]
-"""Runs a stage on [B, T, C]. The flag says that the result is lossy anyway."""
+"""Runs a stage on [B, T, C]. The flag allows int8, since the result is lossy anyway."""
 
 
 class Stage(nn.Module):
@@ -45,11 +45,13 @@ class Stack:
         self._stages = [runner(Stage(part, arguments)) for part in parts]
         self._special = special
 
-    def __call__(self, x: Tensor, retention: float = 1, scored: bool = False) -> Steps[Encoding]:
+    def __call__(
+        self, x: Tensor, retention: float = 1, scored: bool = False, lossy: bool = False
+    ) -> Steps[Encoding]:
         """`x` is [B, T, C]. The result is per patch, whatever was grouped."""
-        (shallow, middle, last), lossy = self._stages, retention < 1
+        (shallow, middle, last), lossy = self._stages, lossy or retention < 1
         early = min(1, HEAD_START * retention)
-        late = (retention - MIDDLE * early) / (1 - MIDDLE) if lossy else 1
+        late = (retention - MIDDLE * early) / (1 - MIDDLE)
         x = yield from shallow(x, Attention(), lossy)
 
         # A member stands for its group: a mean of raw patches is like none that was trained on.

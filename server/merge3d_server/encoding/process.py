@@ -1,5 +1,6 @@
 """An encoder process. Any exception ends it, and the API process starts another."""
 
+import ctypes
 import os
 import pickle
 import socket
@@ -39,6 +40,7 @@ def main(link: socket.socket) -> None:
         backbone.compile()
     if backbone.cold:
         rehearse(backbone, 1)  # a GPU's larger scene follows, but a size of one has its own kernels
+        ctypes.CDLL(None).malloc_trim(0)  # what making them took
     share = gpu_bytes(backbone, setup.max_frames) / torch.cuda.mem_get_info()[1] if on_gpu else 0
     send(wire.Ready(share))
 

@@ -17,6 +17,7 @@ from merge3d_server.encoding.wire import Done, Job
 
 FRAME_WORK = 8  # an unseen frame's work, where a known frame in a new scene is 1
 OLDEST_SHARE = 0.15
+UPLOAD_GRACE = 0.1  # seconds. A question often follows its upload at once, with other options.
 
 
 @dataclass
@@ -82,7 +83,10 @@ class Queue:
         return [task for task in tasks if not task.background] or tasks
 
     def _serve(self, task: _Task) -> Generator[Done | None, None, None]:
-        encoder = self._encoder
+        encoder, patience = self._encoder, time.perf_counter() + UPLOAD_GRACE
+        while task.background and time.perf_counter() < patience:
+            time.sleep(UPLOAD_GRACE / 20)
+            yield None
         steps = encoder.drafts.encode(task.draft, lambda: (t.draft for t in self._wanted()))
         signals = yield from steps
         clock = Clock(encoder.backbone.device, encoder.report)
