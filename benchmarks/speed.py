@@ -29,7 +29,7 @@ from merge3d_server.machine import cpu_dtype
 from tests.support.servers import MERGE3D, Server
 
 Row = dict[str, Any]
-FRAMES, CLIENTS, ANSWER = 16, 8, 128
+FRAMES, CLIENTS, CLIENT_FRAMES, ANSWER = 16, 8, 6, 128
 EXACT, FAST = "Merge3D", "Merge3D, fast"
 OPTIONS: dict[str, dict[str, Any]] = {
     EXACT: {"retention": 1},
@@ -67,7 +67,7 @@ class Bench:
         for name, seconds in times.items():
             speed = times[best] / seconds
             yield {"system": name, "first token (s)": seconds, f"times {best}'s speed": speed}
-        for name in OPTIONS.keys() - {EXACT}:
+        for name in list(OPTIONS)[1:]:
             count = max(1, round(FRAMES * times[name] / times[best]))
             fewer = [self.peers[best](Request(self.files("PNG", count))) for _ in self.scenes]
             seconds = median(timing.first_token for timing in fewer)
@@ -88,26 +88,26 @@ class Bench:
 
     def reuse(self) -> Iterator[Row]:
         """Seconds to the first token about 16 PNGs, some or all of them known."""
-        for name in EXACT, FAST:
+        for options in OPTIONS[EXACT], {"retention": 0.1}, OPTIONS[FAST]:
 
-            def measure(take: int, name: str = name) -> dict[str, float]:
-                files, ask = self.files("PNG", FRAMES + 3, take), self.systems[name]
-                scene, other = files[:FRAMES], Chat(self.ours, **OPTIONS[name] | {"retention": 0.1})
+            def measure(take: int, options: dict[str, Any] = options) -> dict[str, float]:
+                files, ask = self.files("PNG", FRAMES + 3, take), Chat(self.ours, **options)
+                scene, other = files[:FRAMES], Chat(self.ours, **options | {"retention": 0.11})
                 steps: dict[str, Timing] = {
                     "cold": ask(Request(scene)),
                     "follow-up": ask(Request(scene, "What is on the floor?")),
                     "slid by one frame": ask(Request(files[1:-2])),
                     "slid again": ask(Request(files[2:-1])),
                     "and again": ask(Request(files[3:])),
-                    "then at retention 0.1": other(Request(files[3:])),
+                    "then at retention 0.11": other(Request(files[3:])),
                 }
                 return {step: timing.first_token for step, timing in steps.items()}
 
-            yield {"system": name} | self._medians(measure)
+            yield {"options": options} | self._medians(measure)
 
     def clients(self) -> Iterator[Row]:
-        """8 clients at once, each with its own 16 cold PNGs and 128 output tokens. One run."""
-        scenes = [self.files("PNG", FRAMES, take) for take in range(CLIENTS)]
+        """8 clients at once, each with its own 6 cold PNGs and 128 output tokens. One run."""
+        scenes = [self.files("PNG", CLIENT_FRAMES, take) for take in range(CLIENTS)]
         for name, system in (self.servers | {FAST: self.systems[FAST]}).items():
             start = time.perf_counter()
             system.together([Request(scene, tokens=ANSWER) for scene in scenes])
@@ -182,6 +182,8 @@ def main() -> None:
         bench = Bench(stack.enter_context(Server(command, timeout=1800)), others, args)
         for name in args.sections:
             tables[name] = list(getattr(bench, name)())
+            if name == "cold" and not gpu:  # its memory is needed for the clients
+                del bench.systems["OpenVINO"], others["OpenVINO"]
             print(table(tables[name]), end="\n\n", file=sys.stderr, flush=True)
     if "cold" in tables:  # only now: there is no room for the judge beside the servers
         with torch.inference_mode():

@@ -41,7 +41,7 @@ class Options(BaseModel):
         default=1.0,
         gt=0,
         le=1,
-        description="Share of patches that go through the encoders' deep layers, in (0, 1].",
+        description="The scene's budget of encoder work, as a share of its patches, in (0, 1].",
     )
     fit: Literal["pad", "crop"] = Field(
         default="pad",

@@ -29,7 +29,7 @@ class DINOv2:
         self._patches, self._width = 2 * tokens_across, self.model.config.hidden_size
 
     def embed(self, pixels: Tensor, retention: float) -> Steps[Tensor]:
-        """It sees every patch at any retention: it is cheap, and decides where the tower's work goes."""
+        """No patches are grouped: this is cheap, and decides where the tower's work goes."""
         side = self._patches * self.model.config.patch_size
         small = F.interpolate(pixels.float(), (side, side), mode="bicubic", antialias=True)
         x = self.model.embeddings(normalise(small, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD))

@@ -96,6 +96,7 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = partial(op._op, *args, **kwargs or {})
         result = call()
+        assert not isinstance(result, int | float), f"a step that reads {op} cannot be replayed"
         if result is None or op._schema.is_mutable:
             self.calls.append(call)
         elif "empty" not in op.__name__ and not _memory(result) <= _memory(args):
