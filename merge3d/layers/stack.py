@@ -51,7 +51,7 @@ class Stack:
         """`x` is [B, T, C]. The result is per patch, whatever was grouped."""
         (shallow, middle, last), lossy = self._stages, lossy or retention < 1
         early = min(1, HEAD_START * retention)
-        late = (retention - MIDDLE * early) / (1 - MIDDLE)
+        taper = min(1, round((retention / early - MIDDLE) / (1 - MIDDLE), 6))
         x = yield from shallow(x, Attention(), lossy)
 
         # A member stands for its group: a mean of raw patches is like none that was trained on.
@@ -59,7 +59,7 @@ class Stack:
         members = fine.typical(x)
         y = yield from middle(members, Attention(fine.size), lossy)
 
-        coarse = PatchGroups(y, round(late / early, 6), self._special, fine.size)
+        coarse = PatchGroups(y, taper, self._special, fine.size)
         attention = Attention(coarse.size, observe=True)
         z = yield from last(means := coarse.pool(y), attention, lossy)
         seen = attention.encoding(z, scored).map(lambda each: fine.spread(coarse.spread(each)))

@@ -96,3 +96,10 @@ def test_a_sliding_window_costs_less_than_a_third_of_a_cold_one():
         slid += sum(budget.work(share) for _, share in parts - known)
         known |= parts
     assert slid < cold / 3
+
+
+@pytest.mark.parametrize("retention", [5e-324, 1e-300, 1e-9, 0.8, 1 - 1e-16])
+@pytest.mark.parametrize("frames", [1, 3])
+def test_any_budget_gives_every_token(tiny_encoder, files, retention, frames):
+    tokens = tiny_encoder(files[:frames], encoder_retention=retention).tokens
+    assert len(tokens) == 36 * frames and tokens.isfinite().all()
