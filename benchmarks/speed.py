@@ -34,6 +34,11 @@ EXACT, FAST = "Merge3D", "Merge3D, fast"
 OPTIONS: dict[str, dict[str, Any]] = {
     EXACT: {"retention": 1},
     "Merge3D, encoder_retention 0.375": {"encoder_retention": 0.375},
+    "Merge3D, recommended": {
+        "retention": 0.5,
+        "encoder_retention": 0.375,
+        "method": "merge3d-plus",
+    },
     FAST: {"retention": 0.3, "encoder_retention": 0.375, "method": "merge3d-plus"},
 }
 SECTIONS = "cold", "generation", "reuse", "clients", "interfaces", "stages"
