@@ -60,7 +60,9 @@ def test_the_containers_health_check(tiny):
 def test_two_replicas_behind_the_balancer(program, tiny, tiny_path):
     haproxy, url = program("haproxy"), f"http://127.0.0.1:{(port := free_port())}"
     with ExitStack() as stack:
-        second = stack.enter_context(Server([MERGE3D, "serve", tiny_path], key=tiny.key))
+        second = stack.enter_context(
+            Server([MERGE3D, "serve", tiny_path, "--dtype", "float32"], key=tiny.key)
+        )
         addresses = {"LISTEN": port, "REPLICA_0": tiny.port, "REPLICA_1": second.port}
         env = {name: f"127.0.0.1:{number}" for name, number in addresses.items()}
         balancer = stack.enter_context(
