@@ -49,7 +49,7 @@ class VGGT:
         sizes = 2 * parts.vggt.embed_dim, parts.projector_width, out_width
         self.projector = weights.build(lambda: Projector(*sizes), parts.projector_prefix)
         for module in (self.dino, self.aggregator, self.projector):
-            pack_linears(module, "gelu")
+            pack_linears(module, gelu=True)
             widen_stream(module, weights.dtype)  # as its authors have it, through autocast
         self.reference, self._dtype = parts.reference, weights.dtype
         layers, aggregator = list(self.dino.encoder.layer), self.aggregator

@@ -23,24 +23,25 @@ def dot_rows(a: Tensor, b: Tensor) -> Tensor:
 class PackedLinear(nn.Module):
     """A linear layer with weights laid out for this CPU, and optionally its GELU in one pass."""
 
-    def __init__(self, linear: nn.Linear, gelu: str | None = None) -> None:
+    def __init__(self, linear: nn.Linear, gelu: bool = False) -> None:
         super().__init__()
         self._weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), 1024)
         self._bias = None if linear.bias is None else linear.bias.detach()
-        self._after: tuple[str, list[float], str] = ("gelu", [], gelu) if gelu else ("none", [], "")
+        self._after: tuple[str, list[float], str] = (
+            ("gelu", [], "none") if gelu else ("none", [], "")
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, *self._after)
 
 
-def pack_linears(model: nn.Module, activation: str = "") -> None:
-    """Repack `model`'s linear layers. `activation` is transformers' name for what follows fc1."""
-    gelu = {"gelu": "none", "gelu_pytorch_tanh": "tanh"}.get(activation)
+def pack_linears(model: nn.Module, gelu: bool = False) -> None:
+    """Repack `model`'s linear layers. With `gelu`, each fc1 takes over the GELU after it."""
     for parent in list(model.modules()):
         for name, child in list(parent.named_children()):
             if not (isinstance(child, nn.Linear) and _on_onednn(child.weight)):
                 continue
-            fuse = gelu if name == "fc1" else None
+            fuse = gelu and name == "fc1"
             setattr(parent, name, PackedLinear(child, fuse))
             if fuse:
                 slot = "activation_fn" if hasattr(parent, "activation_fn") else "activation"
