@@ -4,7 +4,10 @@ The encoder is killed three times. Exits non-zero on a 5xx other than 503, an an
 run, or growing memory.
 """
 
+import gzip
+import json
 import random
+import socket
 import sys
 import tempfile
 import time
@@ -21,16 +24,21 @@ from tqdm import tqdm
 
 from benchmarks.measure import MB
 from merge3d.options import METHODS
+from tests.support import twins
+from tests.support.calls import user
+from tests.support.hostile import refusals
 from tests.support.kit import KIT, write_checkpoint
 from tests.support.samples import part, unseen_files
 from tests.support.servers import MERGE3D, Server
 
 Body = dict[str, Any]
 ROUTE = "/v1/chat/completions"
+GZIP = {"Content-Encoding": "gzip"}
 SIZES = (300, 40), (320, 60), (400, 100)  # low frames keep the encoders' share small
 GROWTH_LIMIT = 0.01  # from the third quarter's mean memory to the fourth's
 # Small caches fill within the first half, and keep evicting.
 FLAGS = "--encoder-cache-mb 32 --frame-cache-mb 16 --max-requests 14 --kv-cache-memory-bytes 64M"
+FLAGS += " --stall-seconds 3"
 
 
 def good(rng: random.Random) -> Body:
@@ -44,6 +52,7 @@ def good(rng: random.Random) -> Body:
     }
     messages = [{"role": "user", "content": content}]
     fixed = {"max_tokens": 6, "temperature": 0, "return_token_ids": True}
+    fixed |= {rng.choice(["logprobs", "echo", "include_reasoning"]): True}
     return {"messages": messages, "merge3d": options, **fixed}
 
 
@@ -58,6 +67,9 @@ def spoiled(body: Body, rng: random.Random) -> Body:
         {"merge3d": {"retention": 30}},
         {"merge3d": {"retension": 0.1}},
         {"max_tokens": 10**7},
+        {"store": True},
+        {"structured_outputs": {"choice": ["a"]}, "allowed_token_ids": [5]},
+        {"response_format": {"type": "json_object"}, "use_beam_search": True},
         adding(part(frame[: len(frame) // 2])),
         adding(part(b"%PDF-1.7")),
         adding(*[part(frame)] * 64),
@@ -70,6 +82,8 @@ class Soak:
     def __init__(self, server: Server, scenes: int) -> None:
         self._server, rng = server, random.Random(0)
         self._bodies = [good(rng) for _ in range(scenes)]
+        self._hostile = list(refusals(megabytes=9).values())
+        self._odd = [twins.pair(case)[1] for case in twins.cases() if "folder" not in case]
         self._lone = [self._tokens(self._post(body)) for body in tqdm(self._bodies, "lone runs")]
 
     def request(self, seed: int) -> str:
@@ -79,16 +93,30 @@ class Soak:
         body = self._bodies[index] | {"cache_salt": str(rng.randrange(3))}
         if kind < 0.15:
             return self._abandon(good(rng), rng)
-        response = self._post(spoiled(body, rng) if kind < 0.35 else body)
+        if kind > 0.99:
+            return self._stall()
+        if kind > 0.96:
+            route, content, headers, _ = rng.choice(self._hostile)
+            response = self._server.http.post(route, content=content, headers=headers)
+            wanted, outcome = (400, 413), "hostile request refused"
+        elif kind > 0.9:
+            read = {"messages": [user(part(rng.choice(self._odd), "video_url"))]}
+            response = self._server.http.post("/tokenize", json=read)
+            wanted, outcome = (200, 200), "unusual file read"
+        elif kind < 0.35:
+            response = self._post(spoiled(body, rng))
+            wanted, outcome = (400, 400), "bad request refused"
+        else:
+            response, wanted, outcome = self._post(body, packed=kind > 0.8), (200, 200), ""
         if response.status_code == 503 and "Retry-After" in response.headers:
             time.sleep(float(response.headers["Retry-After"]))
             return (
                 f"503 with Retry-After: {'encoder' if 'encoder' in response.text else 'queue full'}"
             )
-        if response.status_code != (400 if kind < 0.35 else 200):
+        if response.status_code not in wanted:
             return f"FAULT: status {response.status_code}: {response.text[:200]}"
-        if kind < 0.35:
-            return "bad request refused"
+        if outcome:
+            return outcome
         same = self._tokens(response) == self._lone[index]
         return "answer equal to its lone run" if same else "FAULT: answer unlike its lone run"
 
@@ -103,7 +131,17 @@ class Soak:
             next(response.iter_lines())
         return "abandoned"
 
-    def _post(self, body: Body) -> httpx.Response:
+    def _stall(self) -> str:
+        with socket.create_connection(("127.0.0.1", self._server.port), timeout=60) as connection:
+            head = f"POST {ROUTE} HTTP/1.1\r\nAuthorization: Bearer {self._server.key}\r\n"
+            connection.sendall(f"{head}Host: soak\r\nContent-Length: 99\r\n\r\n{{".encode())
+            status = connection.recv(12)[-3:].decode()
+        return "stalled upload ended" if status in ("408", "503") else f"FAULT: status {status}"
+
+    def _post(self, body: Body, packed: bool = False) -> httpx.Response:
+        if packed:  # and with no content type
+            content = gzip.compress(json.dumps(body).encode())
+            return self._server.http.post(ROUTE, content=content, headers=GZIP)
         return self._server.http.post(ROUTE, json=body)
 
     def _tokens(self, response: httpx.Response) -> list[int]:

@@ -2,6 +2,7 @@
 
 import sys
 import time
+import warnings
 from argparse import SUPPRESS, ArgumentParser, Namespace
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,6 +20,7 @@ def main() -> None:
     if sys.argv[1:2] == ["serve"]:
         return _serve(sys.argv[2:])
     args = _parser().parse_args()
+    warnings.formatwarning = lambda message, *_: f"merge3d: {message}\n"  # type: ignore[assignment]
     try:
         args.run(args)
     except (InputError, OSError) as error:

@@ -17,7 +17,7 @@ from merge3d.layers.steps import finish
 from merge3d.layers.weights import Weights, default_dtype, read_checkpoint
 from merge3d.media.files import PathLike, scene_files
 from merge3d.media.limits import Limits
-from merge3d.media.reader import Reader
+from merge3d.media.reader import File, Reader
 from merge3d.merge.methods import decide
 from merge3d.merge.plan import Plan
 from merge3d.merge.signals import Signals
@@ -70,7 +70,8 @@ class Encoder:
             raise InputError("a scene needs at least one frame")
         limits = Limits(max_frames=Limits().video_frames * len(files))
         with ExitStack() as stack:
-            sources = [stack.enter_context(path.open("rb")) for path in files]
+            lone = len(files) == 1
+            sources = [File(stack.enter_context(p.open("rb")), p.name, lone) for p in files]
             read = Reader(layout, limits, cache_bytes=0).read(sources)
         return layout.scene([frame for frames in read for frame in frames], options.fit)
 

@@ -7,3 +7,7 @@ class InputError(ValueError):
 
 class CheckpointError(ValueError):
     """The checkpoint cannot be served."""
+
+
+class InputWarning(UserWarning):
+    """Some of the caller's files were left out."""

@@ -54,7 +54,9 @@ def tiny_encoder(tiny_path):
 def tiny(tiny_path):
     """Tiny VG-LLM with a key, and otherwise the default settings but for short prefill chunks."""
     command = [MERGE3D, "serve", tiny_path, "--served-model-name", "tiny", "--dtype", "float32"]
-    with Server([*command, "--max-num-batched-tokens", 200, "--max-num-seqs", 32], key=KEY) as s:
+    command += ["--max-num-batched-tokens", 200, "--max-num-seqs", 32, "--stall-seconds", 3]
+    no_compiler = {"CXX": "/absent", "TORCHINDUCTOR_CACHE_DIR": str(tiny_path / "kernels")}
+    with Server(command, no_compiler, KEY) as s:
         yield s
         assert s.healthy(), s.log()[-20000:]
 

@@ -72,4 +72,5 @@ def test_each_timed_interface_sends_its_options(tiny, way, monkeypatch):
 
 def test_a_short_soak(tiny):
     outcomes = set(map(Soak(tiny, scenes=4).request, range(30)))
-    assert outcomes == {"abandoned", "bad request refused", "answer equal to its lone run"}
+    assert outcomes >= {"abandoned", "bad request refused", "answer equal to its lone run"}
+    assert not [outcome for outcome in outcomes if outcome.startswith("FAULT")]

@@ -2,20 +2,27 @@
 
 import os
 import re
+import warnings
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
 from typing import TypeVar
 
-from merge3d.errors import InputError
+from PIL import Image
+
+from merge3d.errors import InputError, InputWarning
+from merge3d.media.headers import is_deep
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 
-IMAGE_SUFFIXES = {
-    *(".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpeg", ".jpg"),
-    *(".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"),
+_MAY_BE_DEEP = {".pfm", ".pgm", ".png", ".pnm", ".tif", ".tiff"}
+IMAGE_SUFFIXES = _MAY_BE_DEEP | {
+    *(".apng", ".avif", ".bmp", ".dib", ".gif", ".heic", ".heif", ".hif", ".jfif", ".jif"),
+    *(".jpe", ".jpeg", ".jpg", ".mpo", ".pbm", ".ppm", ".webp"),
 }
+NAMED_IN_A_WARNING = 5
 
 
 def scene_files(paths: PathLike | Iterable[PathLike]) -> list[Path]:
@@ -24,12 +31,7 @@ def scene_files(paths: PathLike | Iterable[PathLike]) -> list[Path]:
     for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
         if not path.exists():
             raise InputError(f"{path} does not exist")
-        if not path.is_dir():
-            files.append(path)
-        elif images := sorted(filter(_is_image, path.iterdir()), key=_natural):
-            files += images
-        else:
-            raise InputError(f"{path} holds no images")
+        files += _folder(path) if path.is_dir() else [path]
     return files
 
 
@@ -40,11 +42,38 @@ def evenly_spaced(items: Sequence[T], count: int) -> list[T]:
     return [items[i * (len(items) - 1) // max(count - 1, 1)] for i in range(count)]
 
 
-def _is_image(path: Path) -> bool:
-    return path.is_file() and path.suffix.lower() in IMAGE_SUFFIXES and path.name[0] != "."
+def _folder(folder: Path) -> list[Path]:
+    entries = sorted((path for path in folder.iterdir() if path.name[0] != "."), key=natural)
+    images = [p for p in entries if p.suffix.lower() in IMAGE_SUFFIXES and p.is_file()]
+    if not images:
+        raise InputError(f"{folder} holds no images")
+    numbers = {_numbers(path) for path in images if "depth" not in path.name.lower()}
+    # A folder of nothing but deep grey is a thermal or scientific camera's.
+    views = [path for path in images if not _is_depth(path, numbers)] or images
+    for reason, among, kept in ("not images", entries, images), ("depth", images, views):
+        if names := [path.name for path in sorted({*among} - {*kept}, key=natural)]:
+            more = len(names) - NAMED_IN_A_WARNING
+            listed = ", ".join(names[:NAMED_IN_A_WARNING]) + (more > 0) * f" and {more} more"
+            warnings.warn(f"skipped in {folder} as {reason}: {listed}", InputWarning, stacklevel=3)
+    return views
 
 
-def _natural(path: Path) -> tuple[list[Decimal | str], str]:
+def _is_depth(path: Path, view_numbers: set[tuple[str, ...]]) -> bool:
+    """Deep grey, or named as the depth of a view with the same number."""
+    if "depth" in path.name.lower() and _numbers(path) and _numbers(path) in view_numbers:
+        return True
+    if path.suffix.lower() in _MAY_BE_DEEP:
+        # The reader names a file that is damaged or too large.
+        with suppress(Exception), Image.open(path, formats=("PNG", "TIFF", "PPM")) as image:
+            return is_deep(image) or (image.mode == "L" and "depth" in path.name.lower())
+    return False
+
+
+def _numbers(path: Path) -> tuple[str, ...]:
+    return tuple(re.findall(r"\d+", path.stem))
+
+
+def natural(path: Path) -> tuple[list[Decimal | str], str]:
     # Timestamps such as 1305.25.png and 1305.175.png compare as the decimals that they are.
     parts = re.split(r"(\d+(?:\.\d+)?)", path.stem.casefold())
     return [Decimal(part) if i % 2 else part for i, part in enumerate(parts)], path.name

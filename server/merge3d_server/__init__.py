@@ -14,11 +14,13 @@ def register() -> None:
     from vllm.tokenizers.registry import TokenizerRegistry
 
     from merge3d_server.engine.config import SceneConfig
+    from merge3d_server.engine.item import share_rows
 
     ModelRegistry.register_model(ARCHITECTURE, "merge3d_server.engine.model:SceneModel")
     MODELS_CONFIG_MAP[ARCHITECTURE] = SceneConfig
     RENDERER_REGISTRY.register(MODE, "merge3d_server.api.renderer", "SceneRenderer")
     TokenizerRegistry.register(MODE, "vllm.tokenizers.hf", "CachedHfTokenizer")
+    share_rows()
     # When a step fails vLLM logs its inputs. The one line that would print a scene is left out.
     crash_report = logging.getLogger("vllm.logging_utils.dump_input")
     crash_report.addFilter(lambda record: "scene_rows" not in record.getMessage())

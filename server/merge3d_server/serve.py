@@ -24,6 +24,7 @@ def main(argv: list[str]) -> None:
     plugins = [name for name in os.environ.get("VLLM_PLUGINS", "").split(",") if name]
     os.environ["VLLM_PLUGINS"] = ",".join(dict.fromkeys([*plugins, MODE]))
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    os.environ.setdefault("VLLM_MAX_N_SEQUENCES", "128")  # OpenAI's limit on `n`
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
     from vllm.entrypoints.cli.serve import ServeSubcommand

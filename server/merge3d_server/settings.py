@@ -19,6 +19,7 @@ class Settings(Limits):
         description="One encoder process on each: cpu, cuda:1, ... Default: the engine's first.",
     )
     max_body_mb: int = Field(default=2048, gt=0, description="Largest request body.")
+    stall_seconds: float = Field(default=20, gt=0, description="Longest pause in an upload.")
     max_requests: int = Field(default=128, gt=0, description="Requests running or waiting.")
     encoder_cache_mb: int = Field(default=2048, ge=0, description="Cache of encoder outputs.")
     frame_cache_mb: int = Field(default=512, ge=0, description="Cache of decoded frames.")

@@ -14,7 +14,7 @@ from merge3d.backbones import SmolVLM, backbone_class
 from merge3d.errors import InputError
 from merge3d.media.files import evenly_spaced, scene_files
 from merge3d.media.limits import Limits
-from merge3d.media.reader import Reader
+from merge3d.media.reader import File, Reader
 from tests.support import media_files
 from tests.support.calls import Tally, picture
 from tests.support.samples import encode
@@ -28,8 +28,12 @@ def layout(request, tiny_path):
     return backbone_class(config).layout_class(config)
 
 
+def sent(content):
+    return File(io.BytesIO(content))
+
+
 def read(layout, *files, **limits):
-    parts = Reader(layout, Limits(**limits), 0).read([io.BytesIO(file) for file in files])
+    parts = Reader(layout, Limits(**limits), 0).read([sent(file) for file in files])
     return [frame for frames in parts for frame in frames]
 
 
@@ -84,16 +88,16 @@ def test_limits_are_checked_before_any_decoding(layout):
     reader = Reader(layout, Limits(), 0, tally)
     large = media_files.flat_png(8000, 9000)
     with pytest.raises(InputError, match="3,300,000,000"):
-        reader.read([io.BytesIO(large) for _ in range(64)])
+        reader.read([sent(large) for _ in range(64)])
     clip = media_files.videos()["h264"][0]
     with pytest.raises(InputError, match=r"65 frames.*limit is 64"):
-        reader.read([io.BytesIO(file) for file in (clip, clip, large)])
+        reader.read([sent(file) for file in (clip, clip, large)])
     assert "decode" not in tally
 
 
 def test_a_known_file_is_not_decoded_again(layout):
     reader, file = Reader(layout, Limits(), 2**24, tally := Tally()), encode(picture())
-    (first,), (second,) = reader.read([io.BytesIO(file)]), reader.read([io.BytesIO(file)])
+    (first,), (second,) = reader.read([sent(file)]), reader.read([sent(file)])
     assert torch.equal(first[0].pixels, second[0].pixels)
     assert tally["frames_decoded"] == 1
 
@@ -102,7 +106,7 @@ def test_cancelled_work_is_not_done(layout):
     reader, cancelled = Reader(layout, Limits(), 0, tally := Tally()), threading.Event()
     cancelled.set()
     with pytest.raises(CancelledError):
-        reader.read([io.BytesIO(media_files.videos()["h264"][0])], cancelled)
+        reader.read([sent(media_files.videos()["h264"][0])], cancelled)
     assert "frames_decoded" not in tally
 
 

@@ -135,7 +135,7 @@ def test_a_broken_file_is_named(either, name):
 
 def test_base64(either):
     assert_error(post_chat(either, A, part("data:image/png;base64,@@@")), 400, "frame 2", "base64")
-    assert_error(post_chat(either, part("data:image/png,abc")), 400, "frame 1", "base64")
+    assert_error(post_chat(either, part("data:image/png,abc")), 400, "frame 1", "not a whole")
     wrapped = part("data:image/png;base64," + base64.encodebytes(A.read_bytes()).decode())
     assert_same(chat(either, [user(wrapped)]), chat(either, [user(A)]))
 

@@ -19,6 +19,10 @@ from tests.support.calls import QUESTION, A, assert_error, post_chat
 from tests.support.samples import part
 
 
+def fetch(urls, url):
+    return b"".join(chunk for _, chunk in urls.chunks(url))
+
+
 @pytest.fixture
 def host():
     """Serves a frame at /frame and a redirect to it at /moved, and lists what was asked for."""
@@ -52,7 +56,7 @@ def test_nothing_is_fetched_by_default(either, host):
 def test_an_allowed_host_is_fetched_but_its_redirects_are_not_followed(host):
     url, asked = host
     urls = Urls(["127.0.0.1"], "")
-    assert b"".join(urls.chunks(f"{url}/frame")) == A.read_bytes()
+    assert fetch(urls, f"{url}/frame") == A.read_bytes()
     with pytest.raises(InputError, match="redirects"):
         list(urls.chunks(f"{url}/moved"))
     with pytest.raises(InputError, match="not allowed"):
@@ -66,7 +70,7 @@ def test_only_files_under_the_allowed_folder_are_read(tmp_path):
     (tmp_path / "outside.png").write_bytes(b"outside")
     (allowed / "link.png").symlink_to(tmp_path / "outside.png")
     urls = Urls([], str(allowed))
-    assert b"".join(urls.chunks((allowed / "a b.png").as_uri())) == b"inside"
+    assert fetch(urls, (allowed / "a b.png").as_uri()) == b"inside"
     for name in ("../outside.png", "link.png"):
         with pytest.raises(InputError, match="allowed only"):
             list(urls.chunks(f"{allowed.as_uri()}/{name}"))

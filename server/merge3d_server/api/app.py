@@ -36,7 +36,6 @@ from merge3d_server.settings import Settings
 # vLLM's other routes would ignore the options, skip the checks on frames, or change the engine.
 KEPT_ROUTES = {
     *("/health", "/version", "/load", "/metrics", "/v1/models", "/detokenize"),
-    *("/v1/responses/{response_id}", "/v1/responses/{response_id}/cancel"),
     *("/docs", "/openapi.json", "/static"),
 }
 PLAYGROUND = Path(__file__).with_name("playground")
@@ -97,7 +96,8 @@ def _guarded_stack(app: FastAPI) -> ASGIApp:
     app.user_middleware[:] = [entry for entry in app.user_middleware if entry.cls not in replaced]
     # Inside CORS, which answers a browser's preflight without a key.
     cors = [entry.cls is CORSMiddleware for entry in app.user_middleware].index(True)
-    app.user_middleware.insert(cors + 1, Middleware(Guard, api_keys(args), settings))
+    guard = Middleware(Guard, api_keys(args), args.allowed_origins, settings)
+    app.user_middleware.insert(cors + 1, guard)
     return FastAPI.build_middleware_stack(app)
 
 

@@ -3,27 +3,25 @@
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, File, Request, Response, UploadFile
-from pydantic import BaseModel, Field
+from fastapi import APIRouter, File, Request, Response, UploadFile
+from pydantic import BaseModel, Field, model_validator
 from vllm.entrypoints.openai.chat_completion.api_router import create_chat_completion
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.responses.api_router import create_responses
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.entrypoints.serve.tokenize import api_router as tokenization
 from vllm.entrypoints.serve.tokenize.protocol import TokenizeChatRequest, TokenizeCompletionRequest
-from vllm.entrypoints.serve.utils.api_utils import validate_json_request
 
 from merge3d.errors import InputError
 from merge3d.options import Options
 from merge3d_server.api.errors import ERRORS
+from merge3d_server.api.fields import check_fields
+from merge3d_server.api.intake import uploaded
 from merge3d_server.api.metrics import report
 
 router = APIRouter(responses=ERRORS)
 _STREAM: dict[int | str, Any] = {200: {"content": {"text/event-stream": {}}}}
-_JSON_ROUTE: dict[str, Any] = {
-    "dependencies": [Depends(validate_json_request)],
-    "responses": _STREAM,
-}
+MAX_MESSAGES = 8192
 
 
 class _WithOptions(BaseModel):
@@ -33,13 +31,22 @@ class _WithOptions(BaseModel):
     _visual_tokens: dict[str, int] = {}  # before and after merging, once the frames are read
     _frames: int = 0
 
+    @model_validator(mode="before")
+    @classmethod
+    def _count_messages(cls, data: Any) -> Any:
+        """Checking each one against OpenAI's many kinds is slow, and stops all other requests."""
+        for name in ("messages", "input") if isinstance(data, dict) else ():
+            if isinstance(data.get(name), list) and len(data[name]) > MAX_MESSAGES:
+                raise InputError(f"{name} is too long: the limit is {MAX_MESSAGES:,} messages")
+        return data
+
 
 class ChatRequest(ChatCompletionRequest, _WithOptions):
     pass
 
 
 class SceneResponsesRequest(ResponsesRequest, _WithOptions):
-    pass
+    store: bool | None = False
 
 
 class TokenizeRequest(TokenizeChatRequest, _WithOptions):
@@ -54,13 +61,13 @@ class AskForm(Options):
     temperature: float | None = Field(default=None, ge=0, le=2)
 
 
-@router.post("/v1/chat/completions", **_JSON_ROUTE)
+@router.post("/v1/chat/completions", responses=_STREAM)
 async def chat_completions(request: ChatRequest, raw_request: Request) -> Response:
     """OpenAI's chat completions. All `image_url` and `video_url` parts form one scene."""
     return await _answer(create_chat_completion, request, raw_request)
 
 
-@router.post("/v1/responses", **_JSON_ROUTE)
+@router.post("/v1/responses", responses=_STREAM)
 async def responses(request: SceneResponsesRequest, raw_request: Request) -> Response:
     """OpenAI's responses. All `input_image` parts form one scene."""
     return await _answer(create_responses, request, raw_request)
@@ -77,12 +84,12 @@ async def ask(form: Annotated[AskForm, File()], raw_request: Request) -> Respons
         temperature=form.temperature,
         merge3d=Options.parse(form.only(await raw_request.form())),
     )
-    parts = [{"type": "image_url", "image_url": file} for file in form.frames]
+    parts = [{"type": "image_url", "image_url": file} for file in uploaded(form.frames)]
     request.messages = [{"role": "user", "content": [*parts, form.question]}]
     return await _answer(create_chat_completion, request, raw_request)
 
 
-@router.post("/tokenize", dependencies=_JSON_ROUTE["dependencies"])
+@router.post("/tokenize")
 async def tokenize(
     request: TokenizeRequest | TokenizeCompletionRequest, raw_request: Request
 ) -> Response:
@@ -95,6 +102,7 @@ async def tokenize(
 async def _answer(
     route: Callable[..., Awaitable[Response | None]], request: Any, raw_request: Request
 ) -> Response:
+    check_fields(request)
     _gather_options(request, raw_request)
     response = await route(request, raw_request)
     if response is None:  # the client hung up

@@ -30,7 +30,9 @@ ERRORS: dict[Any, dict[str, Any]] = {
     for status, description in {
         400: "Bad options, frames or text. The message names the cause.",
         401: "Missing or wrong API key.",
+        403: "The request comes from a page of another origin.",
         404: "Unknown model or scene.",
+        408: "The upload stalled.",
         413: "The body is over the limit.",
         503: "Too much waiting work, or an encoder is restarting. See Retry-After.",
         "4XX": "Any other fault in the request.",

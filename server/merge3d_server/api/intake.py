@@ -14,14 +14,22 @@ from starlette.datastructures import UploadFile
 from merge3d.backbones.layout import Layout
 from merge3d.cache import ByteCache
 from merge3d.errors import InputError
-from merge3d.media.reader import Reader, Source
+from merge3d.media.files import evenly_spaced
+from merge3d.media.reader import File, Reader, Source
 from merge3d.options import Options
 from merge3d.scene import Frame
+from merge3d_server.api.body import JsonBody, current_body
 from merge3d_server.api.metrics import report
-from merge3d_server.api.urls import Urls
+from merge3d_server.api.urls import Link, Urls
 from merge3d_server.settings import MB, Settings
 
-Media = Sequence[str | UploadFile]
+Media = Sequence[Link | File]
+LISTED_FRAMES = 4096  # in one URL, before they are sampled as a video's
+
+
+def uploaded(files: Sequence[UploadFile]) -> list[File]:
+    """A form's images, or its one video."""
+    return [File(file.file, file.filename or "", len(files) == 1) for file in files]
 
 
 class UnknownSceneError(LookupError):
@@ -72,30 +80,46 @@ class Intake:
             return []
         cancelled = threading.Event()
         try:
-            return await asyncio.wrap_future(self._threads.submit(self._read, media, cancelled))
+            work = self._threads.submit(self._read, media, current_body.get(), cancelled)
+            return await asyncio.wrap_future(work)
         finally:
             cancelled.set()
 
-    def _read(self, media: Media, cancelled: threading.Event) -> list[list[Frame]]:
+    def _read(
+        self, media: Media, body: JsonBody | None, cancelled: threading.Event
+    ) -> list[list[Frame]]:
         self.reader.check_count(len(media))
-        sources: list[Source] = []
         room = self._max_mb * MB
+
+        def fetch(link: Link) -> Sequence[Source]:
+            nonlocal room
+            files: list[File] = []
+            for number, chunk in self._urls.chunks(link.url, body):
+                if (room := room - len(chunk)) < 0:
+                    raise InputError(f"the media pass the limit of {self._max_mb} MB")
+                if number == LISTED_FRAMES:
+                    raise InputError(f"it lists too many frames; the limit is {LISTED_FRAMES:,}")
+                if cancelled.is_set():
+                    raise CancelledError
+                if number == len(files):
+                    spool = SpooledTemporaryFile(4 * MB)  # noqa: SIM115
+                    files.append(File(stack.enter_context(spool)))
+                files[-1].content.write(chunk)
+            if len(files) == 1:
+                return [File(files[0].content, moving=link.moving)]
+            return evenly_spaced(files, self.reader.video_frames)
+
+        groups: list[Sequence[Source]] = []
         with ExitStack() as stack:
             for number, medium in enumerate(media, 1):
-                if isinstance(medium, UploadFile):
-                    sources.append(medium.file)
-                elif medium.startswith("scene:"):
-                    sources.append(self.scenes.get(medium.removeprefix("scene:")))
+                if isinstance(medium, File):
+                    groups.append([medium])
+                elif medium.url.startswith("scene:"):
+                    groups.append([self.scenes.get(medium.url.removeprefix("scene:"))])
                 else:
-                    file = stack.enter_context(SpooledTemporaryFile(4 * MB))
-                    sources.append(file)
                     try:
-                        for chunk in self._urls.chunks(medium):
-                            if (room := room - len(chunk)) < 0:
-                                raise InputError(f"the media pass the limit of {self._max_mb} MB")
-                            if cancelled.is_set():
-                                raise CancelledError
-                            file.write(chunk)
+                        groups.append(fetch(medium))
                     except (ValueError, OSError) as error:
                         raise InputError(f"frame {number} of {len(media)}: {error}") from None
-            return self.reader.read(sources, cancelled)
+            read = iter(self.reader.read([s for group in groups for s in group], cancelled))
+        return [[frame for _ in group for frame in next(read)] for group in groups]

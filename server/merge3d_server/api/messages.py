@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import count
 from typing import Any
 
-from starlette.datastructures import UploadFile
-
 from merge3d.errors import InputError
+from merge3d.media.reader import File
+from merge3d_server.api.urls import Link
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _TEXT_FIELD = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -18,7 +18,7 @@ class Conversation:
     """Parts are rebuilt from the fields known here, so a client's `uuid` never becomes a key."""
 
     def __init__(self, messages: Iterable[Any], control_tokens: list[str]) -> None:
-        self.media: list[str | UploadFile] = []
+        self.media: list[Link | File] = []
         self._turns: list[tuple[dict[str, Any], list[str | None]]] = []  # None marks a medium
         texts = []
         for message in messages:
@@ -66,9 +66,9 @@ class Conversation:
             )
         url = part.get(_URL_FIELD[kind])
         url = url.get("url") if isinstance(url, Mapping) else url
-        if not isinstance(url, str | UploadFile):
+        if not isinstance(url, str | File):
             raise InputError(f"frame {len(self.media) + 1} has no URL")
-        self.media.append(url)
+        self.media.append(Link(url, kind == "video_url") if isinstance(url, str) else url)
         return None
 
 

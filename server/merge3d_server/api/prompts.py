@@ -31,13 +31,18 @@ class Prompts:
         parts = await self._intake.read(conversation.media)
         turns = conversation.with_frames(list(map(len, parts)), options.frame_labels)
         turns, (text,) = await self._preprocess(request, turns, **keywords)
+        # `echo` repeats the last turn, and expects a string.
+        turns = [t | {"content": "".join(p.get("text", "") for p in t["content"])} for t in turns]
         if not parts:
             return turns, [text]
 
         layout, ids = self._intake.layout, text["prompt_token_ids"]
         scene = layout.scene([frame for part in parts for frame in part], options.fit)
         if (markers := ids.count(layout.frame_id)) != len(scene.views):
-            raise InputError(f"the prompt marks {markers} frames, but {len(scene.views)} were sent")
+            raise InputError(
+                f"the prompt holds {markers} of the {len(scene.views)} frames: truncation cut some "
+                "off, or the model's chat template shows none in a message of their role"
+            )
         whole, key = layout.expand(ids, scene, renderer.tokenizer), merge_key(scene, options)
 
         def prompt(kept: Tensor, rows: Tensor) -> dict[str, Any]:
@@ -77,7 +82,9 @@ class Prompts:
         if tokens > room:
             setattr(request, field, tokens := room)
         if getattr(request, "use_beam_search", False):
-            request.to_beam_search_params(tokens, defaults)
+            width = request.to_beam_search_params(tokens, defaults).beam_width
+            if width > (widest := self._model.max_logprobs // 2) >= 0:
+                raise InputError(f"with use_beam_search, n can be {widest} at most")
         else:
             sampling = request.to_sampling_params(tokens, defaults)
             tasks = await self._engine.get_supported_tasks()

@@ -1,6 +1,7 @@
 """vLLM's renderer with the media taken out of its hands, and the encoders started beside it."""
 
 import json
+import re
 from typing import Any
 
 from vllm.renderers.hf import HfRenderer, safe_apply_chat_template
@@ -11,6 +12,8 @@ from merge3d.errors import InputError
 from merge3d_server.api.messages import check_text
 from merge3d_server.api.metrics import report
 from merge3d_server.machine import start_encoders
+
+SLICE = 2**15  # characters. The tokenizer takes 200 times their size
 
 
 class SceneRenderer(HfRenderer):
@@ -28,9 +31,27 @@ class SceneRenderer(HfRenderer):
             raise InputError("mm_processor_kwargs and media_io_kwargs have no effect: use merge3d")
         extras = params.chat_template_kwargs  # tools and documents are printed by templates too
         check_text(json.dumps(extras, ensure_ascii=False, default=str), self.control_tokens)
+        if not re.search(r"""["']developer["']""", params.chat_template):
+            # vLLM would do this too, but join the messages into a string, which loses any frames.
+            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
         keywords = params.get_apply_chat_template_kwargs()
         text = safe_apply_chat_template(self.model_config, self.tokenizer, messages, **keywords)
         return messages, parse_dec_only_prompt(text)
+
+    def _tokenize_prompt(self, prompt: Any, params: Any) -> Any:
+        """A long text is counted in slices first, as far as the context could hold it."""
+        text, limit = prompt["prompt"], self.model_config.max_model_len
+        keeps_end = (params.truncation_side or self.tokenizer.truncation_side) == "left"
+        count = 0
+        for seen in range(SLICE, len(text), SLICE):
+            piece = text[-seen:][:SLICE] if keeps_end else text[seen - SLICE : seen]
+            count += len(self.tokenizer.encode(piece)) - 16  # a cut may add a few
+            if count > limit and params.truncate_prompt_tokens is None:
+                raise InputError(f"the text is too long: the context holds {limit:,} tokens")
+            if count > limit:
+                prompt = prompt | {"prompt": text[-seen:] if keeps_end else text[:seen]}
+                break
+        return super()._tokenize_prompt(prompt, params)
 
     async def render_messages_async(self, messages: list[Any], params: Any) -> Any:
         render = make_async(self.render_messages, executor=self._executor)

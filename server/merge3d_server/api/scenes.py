@@ -14,6 +14,7 @@ from merge3d.merge.plan import Plan
 from merge3d.options import Options
 from merge3d.scene import Scene
 from merge3d_server.api.errors import ERRORS
+from merge3d_server.api.intake import uploaded
 
 router = APIRouter(prefix="/v1/scenes", responses=ERRORS)
 
@@ -52,7 +53,7 @@ class Merge(BaseModel):
 async def store(form: Annotated[Upload, File()], raw_request: Request) -> StoredScene:
     """Keep a scene in memory until it is deleted, evicted or the server stops."""
     intake = raw_request.app.state.intake
-    frames = [frame for part in await intake.read(form.frames) for frame in part]
+    frames = [frame for part in await intake.read(uploaded(form.frames)) for frame in part]
     scene_id, scene = intake.scenes.add(frames), intake.layout.scene(frames)
     raw_request.app.state.encoders.prepare(scene, intake.options({}))
     return StoredScene(id=scene_id, frames=len(frames), visual_tokens=scene.tokens)

@@ -1,17 +1,29 @@
 """The bytes behind a media URL. Nothing is fetched unless the operator has allowed its source."""
 
-from collections.abc import Iterator
+import json
+import re
+from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from typing import NamedTuple
+from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 import httpx
 import pybase64
 
 from merge3d.errors import InputError
+from merge3d_server.api.body import JsonBody
 
 FETCH_SECONDS = 30
 _CHUNK = 2**20
+_BASE64 = re.compile(r"data:.{0,256}?;\s*base64\s*,|(?=[\w+/-]{32}[^:.]*$)", re.IGNORECASE)
+_STANDARD = bytes.maketrans(b"-_", b"+/")
+
+
+class Link(NamedTuple):
+    url: str
+    moving: bool  # it came as a `video_url`
 
 
 class Urls:
@@ -21,15 +33,22 @@ class Urls:
         self._hosts = {host.lower() for host in hosts}
         self._folder = Path(folder).resolve() if folder else None
 
-    def chunks(self, url: str) -> Iterator[bytes]:
+    def chunks(self, url: str, body: JsonBody | None = None) -> Iterator[tuple[int, bytes]]:
+        """Each with the number of its file, since vLLM's `data:video/jpeg` lists several."""
+        if header := _BASE64.match(url := url.strip()):
+            payload = url[header.end() :]
+            lifted = body.payload(payload) if body else None
+            return _base64(lifted or [json.dumps(payload)[1:-1].encode()])
         match url[:6].lower().partition(":")[0]:
             case "data":
-                return _data(url)
+                chunks: Iterable[bytes] = [unquote_to_bytes(url.partition(",")[2])]
             case "http" | "https":
-                return self._remote(url)
+                chunks = self._remote(url)
             case "file":
-                return self._local(url)
-        raise InputError("its URL must start with data:, scene:, http:, https: or file:")
+                chunks = self._local(url)
+            case _:
+                raise InputError("its URL must start with data:, scene:, http:, https: or file:")
+        return ((0, chunk) for chunk in chain([b""], chunks))
 
     @cached_property
     def _client(self) -> httpx.Client:
@@ -60,12 +79,34 @@ class Urls:
             yield from iter(partial(file.read, _CHUNK), b"")
 
 
-def _data(url: str) -> Iterator[bytes]:
-    header, _, payload = url.partition(",")
-    if not header.endswith(";base64"):
-        raise InputError("a data: URL must look like data:image/jpeg;base64,...")
+def _base64(chunks: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
+    """In either alphabet, with or without padding and line breaks."""
+    number, rest = 0, b""
     try:
-        # The `base64` command breaks its output into lines.
-        yield pybase64.b64decode(payload, validate=True, ignorechars=b" \r\n")
+        for text in _unescaped(chunks):
+            *ended, rest = (rest + text.translate(_STANDARD, b" \t\r\n")).split(b",")
+            for part in ended:
+                yield number, _decode(part)
+                number += 1
+            whole = max(0, len(rest.rstrip(b"=")) - 1) // 4 * 4
+            yield number, _decode(rest[:whole])
+            rest = rest[whole:][:8]
+        yield number, _decode(rest)
     except ValueError as error:
         raise InputError(f"its base64 is invalid: {error}") from None
+
+
+def _decode(text: bytes) -> bytes:
+    text = text.rstrip(b"=")
+    return pybase64.b64decode(text + b"=" * (-len(text) % 4), validate=True)
+
+
+def _unescaped(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Some writers escape `/`, `+` and `=`, for JSON or for a URL."""
+    held = b""
+    for chunk in chain(chunks, [b""]):
+        text = held + chunk
+        last = max(text.rfind(b"\\", -6), text.rfind(b"%", -6)) if chunk else -1
+        text, held = (text[:last], text[last:]) if last >= 0 else (text, b"")
+        text = json.loads(b'"%b"' % text, strict=False).encode() if b"\\" in text else text
+        yield unquote_to_bytes(text) if b"%" in text else text

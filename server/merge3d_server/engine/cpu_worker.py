@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from vllm.distributed import get_pp_group
 from vllm.v1.worker.cpu_worker import CPUWorker
 
@@ -14,6 +15,7 @@ class Worker(CPUWorker):
         super().load_model(**keywords)
         runner, config = self.model_runner, self.vllm_config
         if self.model_config.enforce_eager:
+            torch.compiler.set_stance("force_eager")  # vLLM's sampler would need a C++ compiler
             use_fused_kernels(runner.model)
             # These act in Python, or choose their kernels anew, at every step.
             unrecordable = config.lora_config, config.kv_transfer_config, config.quant_config

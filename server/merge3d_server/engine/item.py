@@ -6,7 +6,9 @@ token: positions there have moved, and only blocks that overlap an item carry it
 """
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from blake3 import blake3
@@ -20,6 +22,7 @@ from vllm.multimodal.inputs import (
     PlaceholderRange,
 )
 from vllm.multimodal.processing import BaseMultiModalProcessor, BaseProcessingInfo
+from vllm.v1.request import Request
 
 from merge3d.prompt import Prompt
 
@@ -55,6 +58,20 @@ def prompt_positions(length: int, items: list[Any]) -> tuple[Tensor, int]:
         positions[:, start:stop] = start + own[:, :-1]
         positions[:, stop:] += shift
     return positions, shift
+
+
+@cache
+def share_rows() -> None:
+    """Have the engine hold one copy of a scene, for all the choices and requests that bring it."""
+    build, held = Request.from_engine_core_request, WeakValueDictionary[str, Any]()
+
+    def sharing(request: Any, *args: Any, **keywords: Any) -> Any:
+        for item in request.mm_features or ():
+            if item.data and "scene_rows" in item.data:
+                item.data = held.setdefault(item.identifier, item.data)
+        return build(request, *args, **keywords)
+
+    Request.from_engine_core_request = sharing
 
 
 class SceneInfo(BaseProcessingInfo):
