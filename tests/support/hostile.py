@@ -27,6 +27,8 @@ def refusals(megabytes):
         "60,000 wrong parts": ("/v1/responses", {"input": [user(*[{}] * 60_000)]}, ""),
         "a long list of wrong values": (CHAT, asked | {"stop_token_ids": ["a"] * 190_000}, ""),
         "millions of tokens": ("/detokenize", {"tokens": [1] * 2 * MB}, "too long"),
+        "8,000 wrong messages": (CHAT, {"messages": [{"role": 1}] * 8000}, "messages"),
+        "60,000 wrong tools": ("/v1/responses", {"input": "?", "tools": [{}] * 60_000}, "tools"),
         "a large n": (CHAT, asked | {"n": 10_000}, "128"),
         "a large file that is no video": (
             CHAT,

@@ -10,11 +10,15 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.entrypoints.openai.responses.api_router import create_responses
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.entrypoints.serve.tokenize import api_router as tokenization
-from vllm.entrypoints.serve.tokenize.protocol import TokenizeChatRequest, TokenizeCompletionRequest
+from vllm.entrypoints.serve.tokenize.protocol import (
+    DetokenizeRequest,
+    TokenizeChatRequest,
+    TokenizeCompletionRequest,
+)
 
 from merge3d.errors import InputError
 from merge3d.options import Options
-from merge3d_server.api.errors import ERRORS
+from merge3d_server.api.errors import ERRORS, fail_fast
 from merge3d_server.api.fields import check_fields
 from merge3d_server.api.intake import uploaded
 from merge3d_server.api.metrics import report
@@ -51,6 +55,10 @@ class SceneResponsesRequest(ResponsesRequest, _WithOptions):
 
 class TokenizeRequest(TokenizeChatRequest, _WithOptions):
     pass
+
+
+for _model in (ChatRequest, SceneResponsesRequest, TokenizeRequest, DetokenizeRequest):
+    fail_fast(_model)
 
 
 class AskForm(Options):

@@ -4,6 +4,7 @@ from http import HTTPStatus
 from typing import Any
 
 from pydantic import BaseModel
+from pydantic_core import SchemaValidator
 from starlette.responses import JSONResponse
 
 
@@ -23,6 +24,18 @@ def error_response(status: int, message: str) -> JSONResponse:
     message = message.encode(errors="replace").decode()
     body = Error(error=ErrorDetail(message=message, type=kind, code=status))
     return JSONResponse(body.model_dump(), status)
+
+
+def fail_fast(model: type[BaseModel]) -> None:
+    """Stop at a list's first fault. Pydantic's report on 8,000 bad messages takes 15 GB."""
+    pending: list[Any] = [model.__pydantic_core_schema__]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, dict) and node.get("type") in ("list", "dict"):
+            node["fail_fast"] = True
+        if isinstance(node, dict | list | tuple):
+            pending += node.values() if isinstance(node, dict) else node
+    model.__pydantic_validator__ = SchemaValidator(model.__pydantic_core_schema__)
 
 
 ERRORS: dict[Any, dict[str, Any]] = {

@@ -1,5 +1,6 @@
 """A request to the engine's prompt: frames are read, every check is made, and then encoders run."""
 
+import asyncio
 import time
 from typing import Any
 
@@ -27,7 +28,7 @@ class Prompts:
 
     async def __call__(self, request: Any, messages: list[Any], **keywords: Any) -> Any:
         options, renderer, arrival = request.merge3d, self._renderer, time.time()
-        conversation = Conversation(messages, renderer.control_tokens)
+        conversation = await asyncio.to_thread(Conversation, messages, renderer.control_tokens)
         parts = await self._intake.read(conversation.media)
         turns = conversation.with_frames(list(map(len, parts)), options.frame_labels)
         turns, (text,) = await self._preprocess(request, turns, **keywords)
