@@ -12,7 +12,7 @@ import torch
 from tqdm import tqdm
 
 from benchmarks.language import Judge, Language
-from merge3d.backbones import SmolVLM
+from merge3d.backbones import CPU_MODEL
 from merge3d.encoder import Encoder
 from merge3d.markdown import table
 from merge3d.media.files import evenly_spaced, scene_files
@@ -36,8 +36,8 @@ def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("scenes", nargs="+", help=f"the first {FRAMES} frames of each are taken")
     scenes = parser.parse_args().scenes
-    encoder = Encoder.load(SmolVLM.checkpoint, "cpu")
-    language = Language(SmolVLM.checkpoint, encoder.backbone.layout)
+    encoder = Encoder.load(CPU_MODEL, "cpu")
+    language = Language(CPU_MODEL, encoder.backbone.layout)
     losses = {}
     for scene in tqdm(scenes):
         frames = frames_of(scene)

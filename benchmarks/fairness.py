@@ -13,7 +13,7 @@ from statistics import median
 import httpx
 
 from benchmarks.interfaces import Chat, Request
-from merge3d.backbones import SmolVLM
+from merge3d.backbones import CPU_MODEL
 from merge3d.markdown import table
 from tests.support.samples import part, unseen_files
 from tests.support.servers import MERGE3D, Server
@@ -88,7 +88,7 @@ def measure(server: Server, ratios: Iterator[float]) -> dict[str, float]:
 
 
 def main() -> None:
-    with Server([MERGE3D, "serve", SmolVLM.checkpoint, *sys.argv[1:]], timeout=1800) as server:
+    with Server([MERGE3D, "serve", CPU_MODEL, *sys.argv[1:]], timeout=1800) as server:
         Chat(server, retention=RETENTION)(Request(unseen_files("PNG", 2), tokens=4))  # warm-up
         ratios = (RETENTION + step / 500 for step in range(1, 99))
         runs = [measure(server, ratios) for _ in range(REPEATS)]

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from benchmarks.geometry import spread, token_points
 from benchmarks.language import MAX_TOKENS, Judge, Language
-from merge3d.backbones import SmolVLM
+from merge3d.backbones import CPU_MODEL
 from merge3d.encoder import Encoder, Merged
 from merge3d.layers.groups import kept_count
 from merge3d.markdown import table
@@ -102,16 +102,16 @@ def main() -> None:
     parser.add_argument("--frames", type=int, default=16, help="most images taken from a scene")
     args = parser.parse_args()
 
-    encoder = Encoder.load(SmolVLM.checkpoint, "cpu")
+    encoder = Encoder.load(CPU_MODEL, "cpu")
     layout = encoder.backbone.layout
-    language = Language(SmolVLM.checkpoint, layout)
+    language = Language(CPU_MODEL, layout)
     results: dict[Options, dict[str, Result]] = {o: {} for o in (Options(), *settings())}
     spreads: dict[Options, list[float]] = {options: [] for options in results}
     fewer = []
     for name, questions in read_questions(args.folder).items():
         frames = frames_of(args.folder, name, args.frames)
         scene = encoder.read(frames)
-        points = token_points(frames, scene.grid)
+        points = token_points(frames, scene.grids[0])
         judge = Examiner(language, encoder(frames), questions)
         results[Options()][name] = judge.whole
         for options in tqdm(settings(), desc=name):

@@ -20,6 +20,7 @@ from benchmarks import vgllm
 from benchmarks.measure import MB, compare
 from benchmarks.vgllm import Row
 from merge3d.backbones import VGLLM
+from merge3d.backbones.backbone import Backbone
 from merge3d.layers.weights import Weights, default_dtype
 from merge3d.markdown import table
 from merge3d.rehearsal import gpu_bytes, rehearse
@@ -42,7 +43,7 @@ def machine() -> Iterator[Row]:
 def memory(args: Namespace) -> Iterator[Row]:
     dtype = default_dtype(args.device)
     config, tensors = vgllm.load(args.size, torch.device("cpu"), dtype)
-    backbone = VGLLM(config, Weights(tensors, args.device, dtype))
+    backbone = Backbone(VGLLM, config, Weights(tensors, args.device, dtype))
     row: Row = {"frames of 518x518": args.max_frames}
     if args.device.type == "cuda":
         torch.cuda.empty_cache()

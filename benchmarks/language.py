@@ -98,7 +98,7 @@ class Language:
             tokenize=False,
         )
         ids = self.tokenizer.encode(text, add_special_tokens=False)
-        return self.layout.expand(ids, scene, self.tokenizer)
+        return self.layout.expand(ids, scene.grids, self.tokenizer)
 
 
 class Judge:

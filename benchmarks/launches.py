@@ -15,12 +15,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig
 
-from merge3d.backbones import VGLLM, SmolVLM
+from merge3d.backbones import CPU_MODEL, SMOLVLM, VGLLM
 from merge3d.backbones.backbone import Backbone
 from merge3d.layers.steps import finish
 from merge3d.layers.weights import Weights, read_checkpoint
 from merge3d.markdown import table
-from tests.support.kit import KIT, read_manifest
+from tests.support.kit import KIT, geometry_of, read_manifest
 
 META = torch.device("meta")
 COUNTS = "operators", "attentions", "masked attentions", "waits"
@@ -62,18 +62,19 @@ def backbones() -> dict[str, Backbone]:
     folder = KIT / "models/vgllm-4b"
     shapes = read_manifest(folder / "manifest.json")
     tensors = {name: torch.empty(shape, device=META) for name, shape in shapes.items()}
-    smol = Weights(read_checkpoint(SmolVLM.checkpoint), META, torch.bfloat16)
+    smol = Weights(read_checkpoint(CPU_MODEL), META, torch.bfloat16)
     return {
-        "VG-LLM": VGLLM(AutoConfig.from_pretrained(folder), Weights(tensors, META, torch.bfloat16)),
-        "SmolVLM2": SmolVLM(AutoConfig.from_pretrained(SmolVLM.checkpoint), smol),
+        "VG-LLM": Backbone(
+            VGLLM, AutoConfig.from_pretrained(folder), Weights(tensors, META, torch.bfloat16)
+        ),
+        "SmolVLM2": Backbone(SMOLVLM, AutoConfig.from_pretrained(CPU_MODEL), smol),
     }
 
 
 def encode(backbone: Backbone, frames: int, share: float) -> None:
-    side, geometry = backbone.layout.side, backbone.geometry
-    pixels = torch.empty(frames, 3, side, side, dtype=torch.uint8, device=META)
+    pixels = torch.empty(frames, 3, *backbone.layout.largest, dtype=torch.uint8, device=META)
     finish(backbone.tower(pixels, share))
-    finish(geometry(finish(geometry.embed(pixels, share)), share, False))
+    geometry_of(backbone, pixels, share)
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import AutoProcessor, SmolVLMForConditionalGeneration
 
 from benchmarks.interfaces import Request, Timing
-from merge3d.backbones import SmolVLM
+from merge3d.backbones import CPU_MODEL
 from merge3d.layers.export import PRECISIONS, openvino
 from merge3d_server.machine import cpu_environment
 from tests.support.servers import Server
@@ -23,7 +23,7 @@ SLOTS, SLOT_TOKENS = 8, 4608
 
 def stock_vllm(dtype: str, flags: str) -> Server:
     command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server"]
-    command += ["--model", SmolVLM.checkpoint, "--host", "127.0.0.1", "--dtype", dtype]
+    command += ["--model", CPU_MODEL, "--host", "127.0.0.1", "--dtype", dtype]
     command += ["--mm-processor-kwargs", json.dumps({"do_image_splitting": False})]
     command += ["--limit-mm-per-prompt", json.dumps({"image": 64}), *shlex.split(flags)]
     tuning = {} if torch.cuda.is_available() else cpu_environment()
@@ -42,11 +42,9 @@ class OpenVINO:
     """transformers' modules in this process. Only the tower and the prefill are timed."""
 
     def __init__(self, dtype: str) -> None:
-        self._processor = AutoProcessor.from_pretrained(
-            SmolVLM.checkpoint, do_image_splitting=False
-        )
+        self._processor = AutoProcessor.from_pretrained(CPU_MODEL, do_image_splitting=False)
         model = SmolVLMForConditionalGeneration.from_pretrained(
-            SmolVLM.checkpoint, dtype=torch.float32
+            CPU_MODEL, dtype=torch.float32
         ).requires_grad_(False)
         self._embed, self._frame_id = model.get_input_embeddings(), model.config.image_token_id
         settings = {"INFERENCE_PRECISION_HINT": PRECISIONS[getattr(torch, dtype)]}

@@ -20,7 +20,7 @@ from benchmarks import peers
 from benchmarks.footage import Footage
 from benchmarks.interfaces import Ask, Chat, Client, Command, Request, Timing
 from benchmarks.language import Judge, Language
-from merge3d.backbones import SmolVLM
+from merge3d.backbones import CPU_MODEL
 from merge3d.encoder import Encoder
 from merge3d.markdown import table
 from merge3d.media.files import evenly_spaced
@@ -143,8 +143,8 @@ class Bench:
 
 def with_losses(rows: list[Row], scenes: list[list[bytes]]) -> list[Row]:
     """Adds the mean KL from the exact model on all frames, in float32, to the lossy rows."""
-    encoder = Encoder.load(SmolVLM.checkpoint, "cpu")
-    language, losses = Language(SmolVLM.checkpoint, encoder.backbone.layout), defaultdict(list)
+    encoder = Encoder.load(CPU_MODEL, "cpu")
+    language, losses = Language(CPU_MODEL, encoder.backbone.layout), defaultdict(list)
     for scene in scenes:
         with tempfile.TemporaryDirectory() as folder:
             paths = Request(scene).save(Path(folder))
@@ -183,7 +183,7 @@ def main() -> None:
                 others["llama.cpp"] = Chat(stack.enter_context(peers.llama_cpp(args.llama, dtype)))
         if "cold" in args.sections and not gpu:
             others["OpenVINO"] = peers.OpenVINO(dtype)
-        command = [MERGE3D, "serve", SmolVLM.checkpoint, *share.split()]
+        command = [MERGE3D, "serve", CPU_MODEL, *share.split()]
         bench = Bench(stack.enter_context(Server(command, timeout=1800)), others, args)
         for name in args.sections:
             tables[name] = list(getattr(bench, name)())

@@ -16,6 +16,7 @@ from transformers import AutoConfig
 
 from benchmarks import plain
 from benchmarks.measure import compare
+from merge3d.backbones.backbone import Backbone
 from merge3d.backbones.vgllm import VGLLM
 from merge3d.drafts import Drafts
 from merge3d.layers.groups import kept_count
@@ -26,7 +27,7 @@ from merge3d.merge.methods import merge3d
 from merge3d.merge.plus import cover
 from merge3d.merge.signals import Signals
 from merge3d.scene import Scene
-from tests.support.kit import CASES, KIT, error, pixels_of, read_manifest, tensor
+from tests.support.kit import CASES, KIT, error, geometry_of, pixels_of, read_manifest, tensor
 
 Row = dict[str, Any]
 # Root mean square error over the expected root mean square. Rounding alone gives about 0.01.
@@ -45,14 +46,14 @@ def load(size: str, device: torch.device, dtype: torch.dtype) -> tuple[Any, dict
     return AutoConfig.from_pretrained(folder), tensors
 
 
-def vggt(backbone: VGLLM, pixels: Tensor) -> Tensor:
-    return finish(backbone.geometry(finish(backbone.geometry.embed(pixels, 1)), 1, False)).features
+def vggt(backbone: Backbone, pixels: Tensor) -> Tensor:
+    return geometry_of(backbone, pixels).features
 
 
-def fused(backbone: VGLLM, pixels: Tensor, retention: float = 1) -> Tensor:
+def fused(backbone: Backbone, pixels: Tensor, retention: float = 1) -> Tensor:
     digests = tuple(f"{index:04x}" for index in range(len(pixels)))
-    height, cell = pixels.shape[2], backbone.layout.cell
-    scene = Scene(tuple(pixels.cpu()), digests, height, (height // cell, pixels.shape[3] // cell))
+    shapes = ((pixels.shape[2], pixels.shape[3]),) * len(pixels)
+    scene = Scene(tuple(pixels.cpu()), digests, shapes, backbone.layout.cell)
     drafts = Drafts(backbone, cache_bytes=0)
     return finish(drafts.encode(drafts.start(scene, retention, True, True))).fused
 
@@ -63,7 +64,7 @@ def parity(device: torch.device) -> Iterator[Row]:
     config, tensors = load("tiny", device, dtype)
     for case in "abcde":
         config.reference_frame = CASES[case]["reference_frame"]
-        backbone = VGLLM(config, Weights(tensors, device, dtype))
+        backbone = Backbone(VGLLM, config, Weights(tensors, device, dtype))
         images = [Image.open(KIT / frame).convert("RGB") for frame in CASES[case]["frames"]]
         scene = backbone.layout.scene([backbone.layout.prepare(image) for image in images], "crop")
         ours = fused(backbone, pixels_of(scene))
@@ -74,7 +75,7 @@ def parity(device: torch.device) -> Iterator[Row]:
 def encoders(size: str, frames: int, device: torch.device, repeats: int) -> Iterator[Row]:
     dtype = default_dtype(device)
     config, tensors = load(size, device, dtype)
-    backbone = VGLLM(config, Weights(tensors, device, dtype))
+    backbone = Backbone(VGLLM, config, Weights(tensors, device, dtype))
     pixels = torch.randint(256, (frames, 3, 336, 518), dtype=torch.uint8, device=device)
     calls: dict[str, Callable[[], object]] = {
         "VGGT and its projector": partial(vggt, backbone, pixels),

@@ -6,6 +6,7 @@ services:
       HF_TOKEN:
     volumes:
       - cache:/cache
+      - scenes:/data
     shm_size: 8gb
     init: true
     restart: unless-stopped
@@ -22,3 +23,4 @@ services:
 
 volumes:
   cache:
+  scenes:

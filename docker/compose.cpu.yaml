@@ -12,3 +12,4 @@ services:
 
 volumes:
   cache:
+  scenes:

@@ -11,3 +11,4 @@ services:
 
 volumes:
   cache:
+  scenes:

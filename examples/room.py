@@ -1,7 +1,9 @@
 """Render the example scene: a few views of a furnished room, by ray casting against boxes."""
 
+import json
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -45,7 +47,18 @@ def _hit(origin, rays):
     return distance, box, axis
 
 
+class Shot(NamedTuple):
+    image: Image.Image
+    depth: np.ndarray  # in metres
+    pose: np.ndarray  # camera to world. The world's z is negated, which makes it right-handed
+    intrinsics: dict[str, float]
+
+
 def view(angle: float, width: int = 480, height: int = 360) -> Image.Image:
+    return measure(angle, width, height).image
+
+
+def measure(angle: float, width: int = 480, height: int = 360) -> Shot:
     eye = np.float32([3.4 * np.sin(angle), 1.5, 1.6 - 3.4 * np.cos(angle)])
     forward = np.float32([0, 0.85, 1.8]) - eye
     forward /= np.linalg.norm(forward)
@@ -63,7 +76,11 @@ def view(angle: float, width: int = 480, height: int = 360) -> Image.Image:
     colours = (
         np.array([colour for *_, colour in BOXES])[box] * ((0.62 + 0.45 * lit) * planks)[:, None]
     )
-    return Image.fromarray(colours.clip(0, 255).astype(np.uint8).reshape(height, width, 3))
+    image = Image.fromarray(colours.clip(0, 255).astype(np.uint8).reshape(height, width, 3))
+    pose = np.eye(4)
+    pose[:3] = np.stack([right, np.cross(right, forward), forward, eye], axis=1) * [[1], [1], [-1]]
+    lens = {"fx": width / 1.3, "fy": width / 1.3, "cx": width / 2 - 0.5, "cy": height / 2 - 0.5}
+    return Shot(image, distance.reshape(height, width), pose, lens)
 
 
 def render(folder: Path, views: int = 4) -> list[Path]:
@@ -74,5 +91,17 @@ def render(folder: Path, views: int = 4) -> list[Path]:
     return paths
 
 
+def record(folder: Path, views: int = 12) -> None:
+    """A capture with depth and poses."""
+    shots = [measure(angle) for angle in np.linspace(-0.9, 0.9, views)]
+    for index, shot in enumerate(shots):
+        depth = Image.fromarray((1000 * shot.depth).round().astype(np.uint16))
+        for name, image in ("frames", shot.image), ("depth", depth):
+            (folder / name).mkdir(parents=True, exist_ok=True)
+            image.save(folder / name / f"{index:02}.png")
+    cameras = shot.intrinsics | {"camera_to_world": [shot.pose.tolist() for shot in shots]}
+    (folder / "cameras.json").write_text(json.dumps(cameras))
+
+
 if __name__ == "__main__":
-    print(*render(Path(sys.argv[1])), sep="\n")
+    record(Path(sys.argv[1]))

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from merge3d.layers.linear import dot_rows
 from merge3d.layers.similarity import block_rows
+from merge3d.scene import Shape
 
 # Losses are in nats of KL if every frame suffered them, fitted on SmolVLM2.
 LOSSES = {7 / 8: 0, 5 / 8: 0.005, 3 / 8: 0.036, 1 / 4: 0.07}
@@ -28,13 +29,17 @@ def work(share: float) -> float:
     return share and SHALLOW_WORK + (1 - SHALLOW_WORK) * share
 
 
-def allot(looks: Tensor, digests: Sequence[str], retention: float) -> list[float]:
-    """Each frame's share, 0 if it is left out. `looks` [F, T, C] are the guide's unit vectors.
+def allot(
+    looks: Tensor, grids: Sequence[Shape], digests: Sequence[str], retention: float
+) -> list[float]:
+    """Each frame's share, 0 if it is left out. `looks` [N, C] are the guide's unit vectors.
 
     All frames start at the top. The cut that loses least for the work it saves is made, until the
     work is no more than if every frame had the share `retention`, or one coarsest frame is left.
     """
-    count, distance = len(looks), _distances(looks)
+    count, lengths = len(grids), [rows * columns for rows, columns in grids]
+    distance, owner = _distances(looks, lengths), torch.repeat_interleave(torch.tensor(lengths))
+    size = torch.tensor(lengths) * count / len(looks)  # work and losses grow with it alike
     copied = 0.25 * distance + 15 * distance**4
     weight = torch.ones(count)
     weight[-1] = LAST_WEIGHT
@@ -49,46 +54,52 @@ def allot(looks: Tensor, digests: Sequence[str], retention: float) -> list[float
     losses[:, 2:] *= weight[:, None]  # not at the top: a slide would encode the last frame twice
     choice = torch.zeros(count, dtype=torch.long)
     while True:
-        losses[:, -1] = preference * _leaving_out(copied, weight, shares[choice] > 0)
+        losses[:, -1] = preference * _leaving_out(copied, owner, weight, shares[choice] > 0)
         saved = works[choice, None] - works
         price = (losses - losses.gather(1, choice[:, None])) / saved
         price, cut = price.masked_fill(saved <= 0, torch.inf).flatten().min(0)
-        over = works[choice].sum() > count * work(retention) + 1e-4
+        over = (works[choice] * size).sum() > count * work(retention) + 1e-4
         if price.isinf() or not (over or price < NEGLIGIBLE):
             return shares[choice].tolist()
         choice[cut // len(shares)] = cut % len(shares)
 
 
-def sources(looks: Tensor, shares: list[float], grid: tuple[int, int]) -> Tensor:
+def sources(looks: Tensor, grids: Sequence[Shape], shares: list[float]) -> Tensor:
     """For each of the N tokens, the index of the one that it copies among the encoded frames'."""
-    encoded = [frame for frame, share in enumerate(shares) if share]
-    place = torch.cartesian_prod(*(torch.arange(n, device=looks.device) for n in grid)) / max(grid)
-    # A tower's tokens also say where they are, so a match nearby is better.
-    travel = TRAVEL * (place[:, None] - place).square().sum(-1).repeat(1, len(encoded))
-    targets = torch.cat([looks[frame] for frame in encoded])
-    own = iter(torch.arange(len(targets), device=looks.device).split(len(place)))
-    return torch.cat(
-        [
-            next(own) if share else dot_rows(look, targets).sub_(travel).max(1).indices
-            for look, share in zip(looks, shares, strict=True)
-        ]
-    )
+    places = [_places(grid, looks.device) for grid in grids]
+    frames = list(zip(looks.split(list(map(len, places))), places, shares, strict=True))
+    targets = torch.cat([look for look, _, share in frames if share])
+    target_places = torch.cat([place for _, place, share in frames if share])
+    found, start = [], 0
+    for look, place, share in frames:
+        if share:
+            found.append(torch.arange(start, start := start + len(look), device=looks.device))
+        else:  # a tower's tokens also say where they are, so a match nearby is better
+            travel = torch.cdist(place, target_places).square_().mul_(TRAVEL)
+            found.append(dot_rows(look, targets).sub_(travel).max(1).indices)
+    return torch.cat(found)
 
 
-def _distances(looks: Tensor) -> Tensor:
-    """[F, T, F] on the host: from each token to its match in each frame."""
-    tokens = looks.flatten(0, 1)
-    blocks = tokens.split(block_rows(tokens, len(tokens)))
-    cosines = [dot_rows(block, tokens).unflatten(1, (len(looks), -1)).amax(2) for block in blocks]
-    return (1 - torch.cat(cosines)).view(len(looks), -1, len(looks)).cpu()
+def _places(grid: Shape, device: torch.device) -> Tensor:
+    return torch.cartesian_prod(*(torch.arange(n, device=device) for n in grid)) / max(grid)
 
 
-def _leaving_out(copied: Tensor, weight: Tensor, encoded: Tensor) -> Tensor:
+def _distances(looks: Tensor, lengths: list[int]) -> Tensor:
+    """[N, F] on the host: from each token to its match in each frame."""
+    blocks = looks.split(block_rows(looks, max(lengths)))
+    cosines = [
+        torch.cat([dot_rows(block, frame).amax(1) for block in blocks])
+        for frame in looks.split(lengths)
+    ]
+    return (1 - torch.stack(cosines, dim=1)).cpu()
+
+
+def _leaving_out(copied: Tensor, owner: Tensor, weight: Tensor, encoded: Tensor) -> Tensor:
     """[F]: the loss if a frame's own tokens, and those that copy them, take their next match."""
     loss, frames = torch.zeros_like(weight), encoded.nonzero()[:, 0]
     if len(frames) == 1:
         return loss.masked_fill(encoded, torch.inf)
-    best, source = copied[..., frames].topk(2, largest=False)
-    added = torch.where(encoded[:, None], best[..., 1], best[..., 1] - best[..., 0])
-    source = torch.where(encoded[:, None], torch.arange(len(loss))[:, None], frames[source[..., 0]])
-    return loss.index_add(0, source.flatten(), (added * weight[:, None]).flatten()) / added.shape[1]
+    best, source = copied[:, frames].topk(2, largest=False)
+    added = torch.where(encoded[owner], best[:, 1], best[:, 1] - best[:, 0])
+    source = torch.where(encoded[owner], owner, frames[source[:, 0]])
+    return loss.index_add(0, source, added * weight[owner]) / owner.bincount()

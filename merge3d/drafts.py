@@ -1,7 +1,7 @@
 """A scene to its signals, a layer at a time, never encoding a scene or a frame twice."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, Literal, NamedTuple
 
@@ -14,9 +14,10 @@ from merge3d.cache import ByteCache
 from merge3d.layers.encoding import Encoding, to_device
 from merge3d.layers.similarity import unit
 from merge3d.layers.steps import Steps
+from merge3d.merge.places import complete
 from merge3d.merge.signals import Signals
 from merge3d.meter import Clock, Report, ignore
-from merge3d.scene import Scene
+from merge3d.scene import Scene, Shape
 
 
 class Part(NamedTuple):
@@ -42,6 +43,9 @@ class Draft:
     def missing(self) -> list[Part]:
         return [part for part, found in self.parts.items() if found is None]
 
+    def shape(self, part: Part) -> Shape:
+        return self.scene.shapes[self.scene.digests.index(part.digest)]
+
     @property
     def unseen(self) -> int:
         """The frames that the tower may have to see. Below 1, the guide has yet to choose them."""
@@ -53,9 +57,9 @@ class Drafts:
         self.backbone, self.report = backbone, report
         self.cache: ByteCache[Any] = ByteCache(cache_bytes)  # in host memory
 
-    def start(self, scene: Scene, retention: float, merged: bool, scored: bool) -> Draft:
+    def start(self, scene: Scene, retention: float, guided: bool, scored: bool) -> Draft:
         """Gather what the cache holds."""
-        draft = Draft(scene, retention, merged or retention < 1 or self.backbone.fuses, scored)
+        draft = Draft(scene, retention, guided, scored)
         known: Signals | None = self.cache.get((scene.digests, retention))
         if known and known.holds(draft.guided, scored):
             self.report("scene_cache_hits", 1)
@@ -71,28 +75,35 @@ class Drafts:
         self, draft: Draft, waiting: Callable[[], Iterable[Draft]] = tuple
     ) -> Steps[Signals]:
         """Drafts that are `waiting` fill up this one's batches, and get the frames they share."""
+        signals = draft.known or (yield from self._encode(draft, waiting))
+        signals, scene = signals.to(self.backbone.device), draft.scene
+        if scene.points is None:
+            return signals
+        # Added last, so that what is cached depends on pixels alone.
+        return replace(signals, places=complete(scene.points, scene.grids, signals.key_2d))
+
+    def _encode(self, draft: Draft, waiting: Callable[[], Iterable[Draft]]) -> Steps[Signals]:
         backbone, scene = self.backbone, draft.scene
-        if draft.known:
-            return draft.known.to(backbone.device)
         clock, shares = Clock(backbone.device, self.report), [1.0] * len(scene.views)
         yield from self._complete(draft, waiting, clock)
         if draft.guided:
-            (states,) = self._stacked(draft, self._states(draft))
+            (found,) = self._columns(draft, self._states(draft))
+            states = to_device(torch.cat(found), backbone.device).split(list(map(len, found)))
         if draft.retention < 1:
-            looks = unit(backbone.geometry.looks(states))
-            shares = budget.allot(looks, scene.digests, draft.retention)
+            looks = unit(backbone.geometry.looks(states, scene.grids))
+            shares = budget.allot(looks, scene.grids, scene.digests, draft.retention)
             self._want(draft, self._views(draft, shares))
             yield from self._complete(draft, waiting, clock)
 
-        seen = Encoding(*self._stacked(draft, self._views(draft, shares)))
-        seen = seen.map(lambda x: x.flatten(0, 1))
+        columns = self._columns(draft, self._views(draft, shares))
+        seen = Encoding(*(to_device(torch.cat(column), backbone.device) for column in columns))
         if not all(shares):
-            sources = budget.sources(looks, shares, scene.grid)
+            sources = budget.sources(looks, scene.grids, shares)
             seen = seen.map(lambda x: x[sources])
         geometry = Encoding(seen.key[:, :0], seen.key[:, :0], None)
         if draft.guided:
-            steps = backbone.geometry(states, draft.retention, draft.scored)
-            geometry = (yield from clock.timed("3d", steps)).map(lambda x: x.flatten(0, 1))
+            steps = backbone.geometry(states, scene.grids, draft.retention, draft.scored)
+            geometry = yield from clock.timed("3d", steps)
         fused = seen.features + geometry.features if backbone.fuses else seen.features
         assert seen.score is not None
         signals = Signals(
@@ -115,20 +126,19 @@ class Drafts:
         if parts[0].stage == "2d":
             self.report("frame_cache_hits", len(parts) - len(set(parts) & set(draft.missing)))
 
-    def _stacked(self, draft: Draft, parts: list[Part]) -> list[Tensor]:
-        columns = zip(*(draft.parts[part] or () for part in parts), strict=True)
-        return [to_device(torch.stack(column), self.backbone.device) for column in columns]
+    def _columns(self, draft: Draft, parts: list[Part]) -> list[tuple[Tensor, ...]]:
+        return list(zip(*(draft.parts[part] or () for part in parts), strict=True))
 
     def _complete(
         self, draft: Draft, waiting: Callable[[], Iterable[Draft]], clock: Clock
     ) -> Steps[None]:
         while missing := draft.missing:
-            kind = missing[0].stage, missing[0].share, draft.scene.height
+            kind = missing[0].stage, missing[0].share, draft.shape(missing[0])
             scenes = {
                 part: other.scene
                 for other in (draft, *waiting())
                 for part in other.missing
-                if (part.stage, part.share, other.scene.height) == kind
+                if (part.stage, part.share, other.shape(part)) == kind
             }
             batch = dict(islice(scenes.items(), self.backbone.batch))
             pixels = [scene.pixels(scene.digests.index(p.digest)) for p, scene in batch.items()]
@@ -146,5 +156,6 @@ class Drafts:
 
     def _run(self, part: Part, pixels: Tensor) -> Steps[Iterable[Tensor]]:
         if part.stage == "3d":
-            return [(yield from self.backbone.geometry.embed(pixels, part.share))]
+            rows, columns = (side // self.backbone.layout.cell for side in pixels.shape[2:])
+            return [(yield from self.backbone.geometry.embed(pixels, (rows, columns), part.share))]
         return vars((yield from self.backbone.tower(pixels, part.share))).values()

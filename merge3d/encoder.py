@@ -1,21 +1,24 @@
 """Frames to merged tokens."""
 
 from collections.abc import Iterable
-from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 from transformers import AutoConfig
 
-from merge3d.backbones import backbone_class
+from merge3d.backbones import family_of
 from merge3d.backbones.backbone import Backbone
+from merge3d.capture.cameras import checked
+from merge3d.capture.formats import read_views
+from merge3d.capture.keyframes import choose, shown_count
+from merge3d.capture.reading import frames_of, take_shots
 from merge3d.drafts import Draft, Drafts
 from merge3d.errors import InputError
 from merge3d.layers.steps import finish
 from merge3d.layers.weights import Weights, default_dtype, read_checkpoint
-from merge3d.media.files import PathLike, scene_files
+from merge3d.media.files import PathLike, as_paths, lazy
 from merge3d.media.limits import Limits
 from merge3d.media.reader import File, Reader
 from merge3d.merge.methods import decide
@@ -48,15 +51,20 @@ class Encoder:
         self.drafts = Drafts(backbone, cache_bytes, report)
 
     @classmethod
-    def load(cls, model: str, device: str | None = None, dtype: torch.dtype | None = None) -> Self:
-        """The encoders of a hub model or a folder: in 16 bits on a GPU, or else in float32."""
+    def load(
+        cls, model: str, device: str | None = None, dtype: torch.dtype | None = None, **parts: Any
+    ) -> Self:
+        """The encoders of a hub model or a folder: in 16 bits on a GPU, or else in float32.
+
+        `parts` are `geometry`, `geometry_model` and `frame_tokens`, as the server's flags.
+        """
         where = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         config = AutoConfig.from_pretrained(model)
         weights = Weights(read_checkpoint(model), where, dtype or default_dtype(where))
-        return cls(backbone_class(config)(config, weights))
+        return cls(Backbone(family_of(config), config, weights, **parts))
 
     def __call__(self, paths: PathLike | Iterable[PathLike], **options: Any) -> Merged:
-        """Merge the scene in some images, a folder or a video. See `Options` for the keywords."""
+        """Merge images, a folder, a capture or a video. See `Options` for the keywords."""
         parsed = Options.parse(options)
         return self.merge(self.signals(self.read(paths, parsed), parsed), parsed)
 
@@ -65,15 +73,28 @@ class Encoder:
         layout.check(options.fit)
         if options.frame_labels:
             raise InputError("frame_labels adds text to a prompt, and the library builds none")
-        files = scene_files(paths)
-        if not files:
+        if not (views := read_views(paths := as_paths(paths))):
             raise InputError("a scene needs at least one frame")
-        limits = Limits(max_frames=Limits().video_frames * len(files))
-        with ExitStack() as stack:
-            lone = len(files) == 1
-            sources = [File(stack.enter_context(p.open("rb")), p.name, lone) for p in files]
-            read = Reader(layout, limits, cache_bytes=0).read(sources)
-        return layout.scene([frame for frames in read for frame in frames], options.fit)
+        files = [File(lazy(v.picture), v.picture.name, len(views) == 1) for v in views]
+        cameras = checked([view.camera for view in views], [file.name for file in files])
+        ranges = [
+            (lazy(view.depth), camera) if view.depth and camera else None
+            for view, camera in zip(views, cameras, strict=True)
+        ]
+        # Files that are listed one by one are all meant to be seen.
+        most = (
+            Limits().max_frames if len(views) > len(paths) else Limits().video_frames * len(views)
+        )
+        limits = Limits(max_frames=most, max_scene_frames=Limits().video_frames * len(views))
+        reader = Reader(layout, limits, cache_bytes=2**28)
+        if options.keyframes or len(views) > most or any(ranges):
+            shots = [shot for part in take_shots(reader, files, ranges) for shot in part]
+            chosen = choose(shots, shown_count(len(shots), options.keyframes, most))
+            frames = frames_of(reader, [shots[index] for index in chosen])
+        else:
+            frames = [frame for frames in reader.read(files) for frame in frames]
+            chosen = list(range(len(frames)))
+        return replace(layout.scene(frames, options.fit), keyframes=tuple(chosen))
 
     @torch.inference_mode()
     def signals(self, scene: Scene, options: Options) -> Signals:
@@ -85,5 +106,10 @@ class Encoder:
         return Merged(plan.apply(signals.fused), plan)
 
     def draft(self, scene: Scene, options: Options) -> Draft:
-        merged, scored = options.retention < 1, options.needs_3d_scores
-        return self.drafts.start(scene, options.encoder_retention, merged, scored)
+        guided = self.needs_geometry(scene, options)
+        return self.drafts.start(scene, options.encoder_retention, guided, options.needs_3d_scores)
+
+    def needs_geometry(self, scene: Scene, options: Options) -> bool:
+        """Measured depth steers a merge better than a guide, which then need not run."""
+        steers = options.retention < 1 and (scene.points is None or options.needs_3d_scores)
+        return self.backbone.fuses or options.encoder_retention < 1 or steers

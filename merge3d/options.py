@@ -25,6 +25,7 @@ _VALID = {
     "fit": "pad or crop",
     "seed": "a 64-bit integer",
     "frame_labels": "true or false",
+    "keyframes": "a whole number from 1",
 }
 
 
@@ -50,6 +51,11 @@ class Options(BaseModel):
     seed: int = Field(default=0, ge=-(2**63), lt=2**63, description="The seed of randomzip.")
     frame_labels: bool = Field(
         default=False, description="Put 'Frame-0: ', 'Frame-1: ', ... before the frames."
+    )
+    keyframes: int | None = Field(
+        default=None,
+        ge=1,
+        description="How many frames the model sees. Default: all if they fit, or else 32.",
     )
 
     @property

@@ -1,5 +1,6 @@
 """Token ids and positions of a prompt whose frames are expanded and then merged."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -15,14 +16,14 @@ class Prompt:
     end: int  # the position of whatever follows
 
     @classmethod
-    def expand(cls, ids: Tensor, frame_id: int, frame_positions: Tensor) -> Self:
-        """Replace each `frame_id` in `ids` by a frame's tokens, at `frame_positions` [3, T]."""
-        is_frame = ids == frame_id
-        repeats = torch.where(is_frame, frame_positions.shape[1], 1)
-        advance = torch.where(is_frame, frame_positions.max() + 1, 1)
+    def expand(cls, ids: Tensor, frame_id: int, frames: Sequence[Tensor]) -> Self:
+        """Replace each `frame_id` in `ids` by a frame's tokens, at its positions [3, T]."""
+        is_frame, repeats, advance = ids == frame_id, torch.ones_like(ids), torch.ones_like(ids)
+        repeats[is_frame] = torch.tensor([frame.shape[1] for frame in frames])
+        advance[is_frame] = torch.stack([frame.max() + 1 for frame in frames])
         visual = is_frame.repeat_interleave(repeats)
         positions = (advance.cumsum(0) - advance).repeat_interleave(repeats).repeat(3, 1)
-        positions[:, visual] += frame_positions.repeat(1, int(is_frame.sum()))
+        positions[:, visual] += torch.cat(list(frames), dim=1)
         return cls(ids.repeat_interleave(repeats), visual, positions, int(advance.sum()))
 
     def keep(self, kept: Tensor) -> Self:

@@ -25,8 +25,8 @@ def rehearse(backbone: Backbone, frames: int) -> None:
     for share in (1, *budget.LOSSES):
         seen = finish(backbone.tower(pixels, share)).map(lambda x: for_all(x).flatten(0, 1))
     for retention in (1, 0.5, 0.99):
-        states = for_all(finish(geometry.embed(pixels, retention)))
-        guide = finish(geometry(states, retention, True)).map(lambda x: x.flatten(0, 1))
+        states = [finish(geometry.embed(pixels, scene.grids[0], retention))[0]] * frames
+        guide = finish(geometry(states, scene.grids, retention, True))
     assert seen.score is not None
     signals = Signals(seen.features, seen.score, seen.key, guide.features, guide.score, guide.key)
     for method in (merge3d, cover):

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from examples.room import render
-from merge3d.backbones import SmolVLM
+from merge3d.backbones import CPU_MODEL
 from merge3d.encoder import Encoder
 from tests.support.kit import KIT, write_checkpoint
 from tests.support.parity import Reference
@@ -64,7 +64,7 @@ def tiny(tiny_path):
 @pytest.fixture(scope="session")
 def smol():
     """The real SmolVLM2 weights."""
-    command = [MERGE3D, "serve", SmolVLM.checkpoint, "--dtype", "float32", "--max-num-seqs", 16]
+    command = [MERGE3D, "serve", CPU_MODEL, "--dtype", "float32", "--max-num-seqs", 16]
     with Server([*command, "--max-num-batched-tokens", 100], timeout=1800) as server:
         yield server
         assert server.healthy(), server.log()[-20000:]
@@ -77,7 +77,7 @@ def views(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def smol_encoder():
-    return Encoder.load(SmolVLM.checkpoint, "cpu")
+    return Encoder.load(CPU_MODEL, "cpu")
 
 
 @pytest.fixture(scope="session")

@@ -6,9 +6,13 @@ from typing import Any
 from openai.types import CompletionUsage
 from openai.types.chat import ChatCompletionChunk
 
+from merge3d_client.frames import Keyframe
+
 
 class _Answer:
-    def __init__(self, headers: Mapping[str, str], stream: Any) -> None:
+    def __init__(self, headers: Mapping[str, str], stream: Any, keyframes: list[Keyframe]) -> None:
+        self.keyframes = keyframes  # the model's Frame-0, Frame-1, and so on
+        self.frames = int(headers["X-Frames-Sent"])  # in the whole scene
         self.visual_tokens = int(headers["X-Visual-Tokens-Before"])
         self.kept_tokens = int(headers["X-Visual-Tokens-After"])
         self.text = ""  # what has arrived so far

@@ -14,8 +14,9 @@ from tqdm import tqdm
 from merge3d.errors import InputError
 from merge3d.markdown import table
 from merge3d.options import Options
-from merge3d_client.client import Client, Scene
+from merge3d_client.client import Client
 from merge3d_client.questions import Question, frames_of, read_questions
+from merge3d_client.scene import Scene
 
 Row = dict[str, Any]
 

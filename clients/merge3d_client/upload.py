@@ -1,16 +1,20 @@
-"""A scene's frames as the files of a multipart request."""
+"""A scene's frames, depth and cameras as the files of a multipart request."""
 
 import io
+import json
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from itertools import accumulate
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from PIL import ExifTags, Image
 
+from merge3d.capture.cameras import MILLIMETRES, check_count, checked, parse_cameras, to_json
+from merge3d.capture.formats import read_views
 from merge3d.errors import InputError
-from merge3d.media.files import scene_files
+from merge3d.media.files import LazyFile, scene_files
 from merge3d.media.headers import orientation
 
 Progress = Callable[[int, int], None]
@@ -18,42 +22,122 @@ Progress = Callable[[int, int], None]
 _BYTES = bytes | bytearray | memoryview
 
 
+class Part(NamedTuple):
+    name: str
+    content: Path | bytes
+
+    @property
+    def size(self) -> int:
+        return len(self.content) if isinstance(self.content, bytes) else self.content.stat().st_size
+
+
 class Upload:
     """Files stay on disk and are read again for a fresh upload. The rest is copied at once."""
 
-    def __init__(self, frames: Any, progress: Progress | None = None) -> None:
-        single = isinstance(frames, str | os.PathLike | _BYTES | Image.Image)
-        single |= hasattr(frames, "read")
-        items: Iterable[Any] = [frames] if single or getattr(frames, "ndim", 0) == 3 else frames
-        self._items = [part for item in items for part in _parts(item)]
-        if not self._items:
+    def __init__(
+        self,
+        frames: Any,
+        progress: Progress | None = None,
+        depths: Any = None,
+        cameras: Any = None,
+        first: int = 0,
+    ) -> None:
+        """A frame with no name of its own is numbered from `first`."""
+        found: list[tuple[Part, Any, Any]] = []
+        for item in _items(frames, ndim=3):
+            if isinstance(item, str | os.PathLike):
+                found += [(_file(v.picture), v.depth, v.camera) for v in read_views(item)]
+            else:
+                found.append((_part(item, f"frame-{first + len(found)}"), None, None))
+        if not found:
             raise InputError("a scene needs at least one frame")
-        self._progress = progress
+        self.names, self._progress = [part.name for part, _, _ in found], progress
+        self._parts = [("frames", part) for part, _, _ in found]
+        if (depths is None) != (cameras is None):
+            raise InputError("depths and cameras go together: give both, or neither")
+        if cameras is not None:
+            parsed = parse_cameras(_json(cameras, len(found)), self.names)
+            depths = [x for item in _items(depths, ndim=2) for x in _expanded(item)]
+            check_count("depths", len(depths), self.names)
+        elif any(depths := [depth for _, depth, _ in found]):
+            parsed = checked([camera for _, _, camera in found], self.names)
+        else:
+            return
+        pairs = zip(depths, parsed, strict=True)
+        self._parts += [("depths", _depth(depth, camera.depth_scale)) for depth, camera in pairs]
+        self._parts.append(("cameras", Part("cameras.json", json.dumps(to_json(parsed)).encode())))
+
+    def check(self, limits: Mapping[str, Any], stored: int = 0) -> None:
+        """Against the server's `/v1/limits`, for a scene that has `stored` frames already."""
+        if (count := stored + len(self.names)) > (most := limits["max_scene_frames"]):
+            raise InputError(f"the scene would have {count} frames; the server's limit is {most}")
+        megabytes, most = sum(part.size for _, part in self._parts) / 2**20, limits["max_body_mb"]
+        if megabytes > most:
+            raise InputError(f"the files are {megabytes:.1f} MB; the server's limit is {most} MB")
 
     @contextmanager
     def files(self) -> Iterator[list[tuple[str, tuple[str, IO[bytes]]]]]:
-        sizes = [len(x) if isinstance(x, bytes) else x.stat().st_size for x in self._items]
+        *starts, total = [0, *accumulate(part.size for _, part in self._parts)]
         with ExitStack() as stack:
             files: list[tuple[str, tuple[str, IO[bytes]]]] = []
-            for index, item in enumerate(self._items):
-                raw = io.BytesIO(item) if isinstance(item, bytes) else io.FileIO(item)
-                file = _Watched(raw, sum(sizes[:index]), sum(sizes), self._progress)
-                name = getattr(item, "name", f"frame-{index}")
-                files.append(("frames", (name, stack.enter_context(file))))
+            for start, (field, (name, content)) in zip(starts, self._parts, strict=True):
+                raw = io.BytesIO(content) if isinstance(content, bytes) else LazyFile(content)
+                file = stack.enter_context(_Watched(raw, start, total, self._progress))
+                files.append((field, (name.encode(errors="replace").decode(), file)))
             yield files
 
 
-def _parts(item: Any) -> list[Path] | list[bytes]:
-    if isinstance(item, str | os.PathLike):
-        return scene_files(item)
+def _items(given: Any, ndim: int) -> Iterable[Any]:
+    single = isinstance(given, str | os.PathLike | _BYTES | Image.Image) or hasattr(given, "read")
+    return [given] if single or getattr(given, "ndim", 0) == ndim else given
+
+
+def _expanded(item: Any) -> list[Any]:
+    return scene_files(item) if isinstance(item, str | os.PathLike) else [item]
+
+
+def _file(path: Path) -> Part:
+    return Part(path.name, path)
+
+
+def _json(cameras: Any, frames: int) -> bytes:
+    """A file, or a mapping that may hold arrays. A lone frame's pose needs no list around it."""
+    if isinstance(cameras, str | os.PathLike):
+        return Path(cameras).read_bytes()
+    values = json.loads(json.dumps(cameras, default=lambda array: array.tolist()))
+    match values:
+        case {"camera_to_world": [[float() | int(), *_], *_] as pose} if frames == 1:
+            values["camera_to_world"] = [pose]
+    return json.dumps(values).encode()
+
+
+def _depth(item: Any, scale: float = MILLIMETRES) -> Part:
+    """Whole numbers are in units of `scale`, and floats in metres. None is no reading at all."""
+    if isinstance(item, Path) and item.suffix == ".npy":  # nerfstudio's, in units of `scale`
+        import numpy as np
+
+        item = np.load(item).squeeze() * scale
+    if isinstance(item, Path):
+        return _file(item)
+    if hasattr(item, "ndim"):
+        if item.ndim != 2 or item.dtype.kind not in "fiu" or item.dtype.itemsize < 2:
+            raise InputError("a depth array must be [height, width], in uint16 or in float metres")
+        units = (item / scale).round() if item.dtype.kind == "f" else item.copy()
+        units[~((units > 0) & (units < 2**16))] = 0
+        item = Image.fromarray(units.astype("uint16"))
+    return _part(Image.new("I;16", (1, 1)) if item is None else item, "depth.png")
+
+
+def _part(item: Any, name: str) -> Part:
     if isinstance(item, io.TextIOBase):
         raise InputError('a file must be opened in binary mode, "rb"')
     if hasattr(item, "read"):
         if hasattr(item, "seekable") and item.seekable():
             item.seek(0)  # a buffer that was just written stands at its end
-        return [item.read()]
+        path = getattr(item, "name", None)
+        return Part(Path(path).name if isinstance(path, str) else name, item.read())
     if isinstance(item, _BYTES):
-        return [bytes(item)]
+        return Part(name, bytes(item))
     if not isinstance(item, Image.Image):
         if str(getattr(item, "dtype", "")) != "uint8" or item.shape[2:] not in ((), (3,), (4,)):
             raise InputError("an array frame must be uint8 RGB, shaped [height, width, 3]")
@@ -64,12 +148,12 @@ def _parts(item: Any) -> list[Path] | list[bytes]:
     image = item.convert("RGB") if item.mode in ("YCbCr", "HSV", "RGBX") else item
     kind = "PNG" if image.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16") else "TIFF"
     image.save(file, kind, compress_level=1, exif=exif, icc_profile=item.info.get("icc_profile"))
-    return [file.getvalue()]
+    return Part(name, file.getvalue())
 
 
 class _Watched(io.BufferedReader):
     def __init__(self, raw: Any, before: int, total: int, progress: Progress | None) -> None:
-        super().__init__(raw)
+        super().__init__(raw, buffer_size=1)
         self._before, self._total, self._progress = before, total, progress
 
     def read(self, size: int | None = -1) -> bytes:

@@ -1,15 +1,22 @@
 """A backbone is a tower, a geometry, a fusion and a layout. Caching and merging fit them all."""
 
-from typing import ClassVar, Protocol
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from merge3d.backbones.layout import Layout
+from merge3d.backbones.layout import FRAME_TOKENS, Layout
+from merge3d.errors import CheckpointError
+from merge3d.geometry.dinov2 import DINOv2
+from merge3d.geometry.vggt import VGGTGuide
 from merge3d.layers.encoding import Encoding
+from merge3d.layers.export import can_export
 from merge3d.layers.steps import Steps
 from merge3d.layers.weights import Weights
+from merge3d.scene import Shape
 
 COMPILED_VARIANTS = 32  # of one kind of block. PyTorch would go back to eager after 8
 
@@ -24,32 +31,66 @@ class Tower(Protocol):
 class Geometry(Protocol):
     blocks: list[nn.Module]
 
-    def embed(self, pixels: Tensor, retention: float) -> Steps[Tensor]:
+    def embed(self, pixels: Tensor, grid: Shape, retention: float) -> Steps[Tensor]:
         """The part that sees each frame alone, and so can serve any scene: [F, ...]."""
 
-    def looks(self, states: Tensor) -> Tensor:
-        """[F, T, C]: alike for tokens that show the same thing, from any view."""
+    def looks(self, states: Sequence[Tensor], grids: Sequence[Shape]) -> Tensor:
+        """[N, C]: alike for tokens that show the same thing, from any view."""
 
-    def __call__(self, states: Tensor, retention: float, scored: bool) -> Steps[Encoding]:
-        """The rest, on all the frames of one scene."""
+    def __call__(
+        self, states: Sequence[Tensor], grids: Sequence[Shape], retention: float, scored: bool
+    ) -> Steps[Encoding]:
+        """The rest, on all the frames of one scene: [N, ...]."""
+
+
+GUIDES: dict[str, Callable[[Weights, str | None], Geometry]] = {"dinov2": DINOv2, "vggt": VGGTGuide}
+
+
+def depths(config: PreTrainedConfig) -> int:
+    """How many rows follow a token's own in its features. Each is added to an early layer."""
+    return len(getattr(config.vision_config, "deepstack_visual_indexes", ()))
+
+
+@dataclass(frozen=True)
+class Family:
+    """The parts of the models that have one architecture."""
+
+    layout: type[Layout]
+    tower: Callable[[PreTrainedConfig, Weights], Tower]
+    language: str  # the class of its language model in vLLM
+    # The geometry whose features are added to the tokens. With none, a guide only steers the merge.
+    fused: Callable[[PreTrainedConfig, Weights], Geometry] | None = None
+
+    def check(self, geometry: str | None, geometry_model: str | None) -> None:
+        if geometry not in (None, *GUIDES):
+            raise CheckpointError(f"the geometry must be {' or '.join(GUIDES)}, not {geometry}")
+        if self.fused and (geometry == "dinov2" or geometry_model):
+            raise CheckpointError("this model holds its own VGGT, so it takes no other geometry")
 
 
 class Backbone:
     """Pixels are [F, 3, H, W] in uint8."""
 
-    architecture: ClassVar[str]  # as the checkpoint's config names it
-    checkpoint: ClassVar[str]  # the default one
-    language: ClassVar[tuple[str, str]]  # the language model's architecture, and its body's prefix
-    layout_class: ClassVar[type[Layout]]
-    fuses: ClassVar[bool] = False  # geometry is added to the tokens, and does not only guide
-    tower: Tower
-    geometry: Geometry
-
-    def __init__(self, config: PreTrainedConfig, weights: Weights) -> None:
-        self.layout, self.device = self.layout_class(config), weights.device
+    def __init__(
+        self,
+        family: Family,
+        config: PreTrainedConfig,
+        weights: Weights,
+        geometry: str | None = None,
+        geometry_model: str | None = None,
+        frame_tokens: int = FRAME_TOKENS,
+    ) -> None:
+        family.check(geometry, geometry_model)
+        self.layout, self.device = family.layout(config, frame_tokens), weights.device
+        self.tower, self.fuses = family.tower(config, weights), family.fused is not None
+        if family.fused:
+            self.geometry = family.fused(config, weights)
+        else:
+            self.geometry = GUIDES[geometry or "dinov2"](weights, geometry_model)
         # Frames per pass. A CPU takes one at a time, which stays in its cache.
         self.batch = 1 if self.device.type == "cpu" else 16
-        self.cold = False  # whether kernels are made at their first use
+        # Whether kernels are made at their first use.
+        self.cold = can_export(weights) and getattr(self.tower, "exported", False)
 
     def compile(self, backend: object = "inductor") -> None:
         """Blocks of a kind share their graphs, for any number of frames and patches."""

@@ -3,51 +3,86 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from merge3d.errors import InputError
 from merge3d.prompt import Prompt
-from merge3d.scene import Frame, Scene
+from merge3d.scene import Frame, Scene, Shape
+
+Size = tuple[int, int]
+"""Width and height of a frame as it was sent. Its decoder may have given fewer pixels."""
+
+FRAME_TOKENS = 512
 
 
 class Layout(ABC):
-    side: int  # a frame's width, and its greatest height
     cell: int  # pixels along one side of a token
+    largest: Shape  # a frame with as many tokens as any
     around: tuple[list[str], list[str]] = [], []  # tokens that the chat template leaves out
+    box = "bbox_2d"  # what the model answers with when asked where something is
 
-    def __init__(self, config: PreTrainedConfig) -> None:
+    def __init__(self, config: PreTrainedConfig, frame_tokens: int = FRAME_TOKENS) -> None:
+        """`frame_tokens` caps the models whose frames have no fixed size."""
         self.frame_id: int = config.image_token_id
 
     @abstractmethod
-    def prepare(self, image: Image.Image) -> Frame:
-        """Resize an upright RGB image."""
+    def shape(self, size: Size) -> Shape:
+        """What `prepare` gives for a frame of this size."""
 
     @abstractmethod
+    def prepare(self, image: Image.Image, size: Size | None = None) -> Frame:
+        """Resize an upright RGB image."""
+
+    def padded(self, shapes: list[Shape]) -> list[Shape]:
+        """The shapes that frames have together."""
+        return shapes
+
     def frame_positions(self, rows: int, columns: int) -> Tensor:
         """[3, T]: the positions of a frame's tokens, relative to the first."""
+        return torch.cartesian_prod(*map(torch.arange, (1, rows, columns))).T
 
-    def check(self, fit: str) -> None:  # noqa: B027
+    def box_units(self, size: Size) -> Size:
+        """A frame's width and height in the numbers of the model's 2D boxes."""
+        return 1000, 1000
+
+    def check(self, fit: str) -> None:
         """Raise `InputError` if `fit` would have no effect on this model."""
+        if fit != "pad":
+            raise InputError("fit=crop is for VG-LLM only: this model always sees the whole view")
+
+    def tokens(self, sizes: Sequence[Size]) -> int:
+        shapes = self.padded([self.shape(size) for size in sizes])
+        return sum((height // self.cell) * (width // self.cell) for height, width in shapes)
 
     def scene(self, frames: Sequence[Frame], fit: str = "pad") -> Scene:
-        if fit == "crop":
-            frames = [frame.cropped or frame for frame in frames]
-        height = max(frame.pixels.shape[1] for frame in frames)
-        digests = tuple(f"{frame.digest}:{height}" for frame in frames)
-        grid = height // self.cell, self.side // self.cell
-        return Scene(tuple(frame.pixels for frame in frames), digests, height, grid)
+        shown = [frame.cropped or frame if fit == "crop" else frame for frame in frames]
+        shapes = self.padded([(frame.pixels.shape[1], frame.pixels.shape[2]) for frame in shown])
+        digests = [f"{frame.digest}:{shape}" for frame, shape in zip(shown, shapes, strict=True)]
+        points = None
+        # With less than this, most places would be guesses, and the guide does better.
+        if 2 * sum(frame.cloud is not None for frame in frames) >= len(frames):
+            unknown = np.full((1, 1, 3), np.nan)
+            clouds = [unknown if frame.cloud is None else frame.cloud for frame in frames]
+            found = map(Frame.token_points, shown, clouds, shapes, [self.cell] * len(shown))
+            points = torch.from_numpy(np.concatenate(list(found)))
+            points = None if points.isnan().all() else points
+        views = tuple(frame.pixels for frame in shown)
+        return Scene(views, tuple(digests), tuple(shapes), self.cell, points)
 
     def largest_scene(self, frames: int) -> Scene:
-        noise = torch.randint(256, (3, self.side, self.side), dtype=torch.uint8)
+        noise = torch.randint(256, (3, *self.largest), dtype=torch.uint8)
         return self.scene([Frame(noise)] * frames)
 
     def expand(
-        self, ids: Sequence[int], scene: Scene, tokenizer: PreTrainedTokenizerBase
+        self, ids: Sequence[int], grids: Sequence[Shape], tokenizer: PreTrainedTokenizerBase
     ) -> Prompt:
         """A templated prompt with each frame's marker replaced by that frame's tokens."""
         before, after = map(tokenizer.convert_tokens_to_ids, self.around)
         frame = [*before, self.frame_id, *after]
         ids = [new for old in ids for new in (frame if old == self.frame_id else (old,))]
-        return Prompt.expand(torch.tensor(ids), self.frame_id, self.frame_positions(*scene.grid))
+        positions = {grid: self.frame_positions(*grid) for grid in set(grids)}
+        return Prompt.expand(torch.tensor(ids), self.frame_id, [positions[g] for g in grids])

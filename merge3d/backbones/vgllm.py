@@ -1,18 +1,16 @@
 """VG-LLM: Qwen2.5-VL's tokens plus VGGT's features, from either of the authors' two layouts."""
 
-import torch
 from PIL import Image, ImageOps
-from torch import Tensor
 from torchvision.transforms.v2.functional import pil_to_tensor
 from transformers import PreTrainedConfig
 
-from merge3d.backbones.backbone import Backbone
-from merge3d.backbones.layout import Layout
+from merge3d.backbones.backbone import Family
+from merge3d.backbones.layout import FRAME_TOKENS, Layout, Size
 from merge3d.errors import CheckpointError
 from merge3d.geometry.aggregator import HEAD_WIDTH, PATCH, VGGTConfig
-from merge3d.geometry.vggt import SIDE, VGGT, Parts
+from merge3d.geometry.vggt import SIDE, FusedVGGT, Parts
 from merge3d.layers.weights import Weights
-from merge3d.scene import Frame
+from merge3d.scene import Frame, Shape
 from merge3d.towers.qwen import QwenTower
 
 _SUPPORTED = {
@@ -42,44 +40,46 @@ def vggt_parts(config: PreTrainedConfig) -> Parts:
 
 
 class VGLLMLayout(Layout):
-    side = SIDE
-    cell = 2 * PATCH
+    cell, largest, box = 2 * PATCH, (SIDE, SIDE), "bbox_3d"
 
-    def __init__(self, config: PreTrainedConfig) -> None:
+    def __init__(self, config: PreTrainedConfig, frame_tokens: int = FRAME_TOKENS) -> None:
         super().__init__(config)
         vggt_parts(config)  # refuses an unsupported checkpoint before its weights are downloaded
 
-    def prepare(self, image: Image.Image) -> Frame:
-        if _height(image) <= SIDE:
-            return Frame(pil_to_tensor(_to_width(image)))
+    def shape(self, size: Size) -> Shape:
+        return min(_height(size), SIDE), SIDE
+
+    def prepare(self, image: Image.Image, size: Size | None = None) -> Frame:
+        if (height := _height(size or image.size)) <= SIDE:
+            return Frame(pil_to_tensor(_resized(image, SIDE, height)))
         width = max(1, round(image.width * SIDE / image.height))
-        whole = Image.new("RGB", (SIDE, SIDE), "white")
-        whole.paste(image.resize((width, SIDE), Image.Resampling.BICUBIC), ((SIDE - width) // 2, 0))
+        whole, left = Image.new("RGB", (SIDE, SIDE), "white"), (SIDE - width) // 2
+        whole.paste(_resized(image, width, SIDE), (left, 0))
         excess = max(0, image.height - 4 * image.width) // 2  # a sliver would grow without bound
-        tall = _to_width(ImageOps.crop(image, (0, excess)) if excess else image)
-        top = (tall.height - SIDE) // 2
-        return Frame(pil_to_tensor(whole), Frame(pil_to_tensor(tall)[:, top : top + SIDE]))
+        middle = ImageOps.crop(image, (0, excess)) if excess else image
+        tall = _resized(middle, SIDE, _height(middle.size) if excess else height)
+        top, scale = (tall.height - SIDE) // 2, tall.height / middle.height
+        window = 0, -top - excess * scale, SIDE, image.height * scale
+        cropped = Frame(pil_to_tensor(tall)[:, top : top + SIDE], window=window)
+        return Frame(pil_to_tensor(whole), cropped, (left, 0, width, SIDE))
 
-    def frame_positions(self, rows: int, columns: int) -> Tensor:
-        return torch.cartesian_prod(*map(torch.arange, (1, rows, columns))).T
+    def padded(self, shapes: list[Shape]) -> list[Shape]:
+        return [max(shapes)] * len(shapes)  # VGGT takes frames of one shape
 
-
-def _height(image: Image.Image) -> int:
-    return PATCH * max(2, round(image.height * (SIDE / image.width) / PATCH))
-
-
-def _to_width(image: Image.Image) -> Image.Image:
-    return image.resize((SIDE, _height(image)), Image.Resampling.BICUBIC)
+    def check(self, fit: str) -> None:
+        pass
 
 
-class VGLLM(Backbone):
-    architecture = "Qwen2_5_VLForConditionalGenerationWithVGGT"
-    checkpoint = "zd11024/vgllm-qa-vggt-4b"
-    language = "Qwen2ForCausalLM", "model."
-    layout_class = VGLLMLayout
-    fuses = True
+def _height(size: Size) -> int:
+    return PATCH * max(2, round(size[1] * (SIDE / size[0]) / PATCH))
 
-    def __init__(self, config: PreTrainedConfig, weights: Weights) -> None:
-        super().__init__(config, weights)
-        self.tower = QwenTower(config, weights)
-        self.geometry = VGGT(vggt_parts(config), config.vision_config.out_hidden_size, weights)
+
+def _resized(image: Image.Image, width: int, height: int) -> Image.Image:
+    return image.resize((width, height), Image.Resampling.BICUBIC)
+
+
+def _vggt(config: PreTrainedConfig, weights: Weights) -> FusedVGGT:
+    return FusedVGGT(vggt_parts(config), config.vision_config.out_hidden_size, weights)
+
+
+VGLLM = Family(VGLLMLayout, QwenTower, "Qwen2ForCausalLM", fused=_vggt)

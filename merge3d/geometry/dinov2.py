@@ -1,5 +1,7 @@
 """DINOv2 on each frame. It matches surfaces across views, and only guides."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -12,35 +14,41 @@ from merge3d.layers.export import fastest_runner
 from merge3d.layers.stack import Stack
 from merge3d.layers.steps import Steps
 from merge3d.layers.weights import Weights
+from merge3d.scene import Shape
 
 CHECKPOINT = "facebook/dinov2-small"
+FEW_TOKENS = 128  # in a frame of up to so many, a token is 2x2 patches; otherwise it is one
 
 
 class DINOv2:
     """No frame sees another, so a frame's state is its whole encoding: features, key and score."""
 
-    def __init__(self, tokens_across: int, weights: Weights) -> None:
+    def __init__(self, weights: Weights, checkpoint: str | None) -> None:
         self.model = Dinov2Model.from_pretrained(
-            CHECKPOINT, dtype=weights.dtype, attn_implementation=IMPLEMENTATION
+            checkpoint or CHECKPOINT, dtype=weights.dtype, attn_implementation=IMPLEMENTATION
         )
         self.model.to(weights.device).requires_grad_(False)
         self.blocks = list(self.model.encoder.layer)
         self._stack = Stack(self.blocks, special=1, runner=fastest_runner(weights))
-        self._patches, self._width = 2 * tokens_across, self.model.config.hidden_size
+        self._width = self.model.config.hidden_size
 
-    def embed(self, pixels: Tensor, retention: float) -> Steps[Tensor]:
+    def embed(self, pixels: Tensor, grid: Shape, retention: float) -> Steps[Tensor]:
         """No patches are grouped: this is cheap, and decides where the tower's work goes."""
-        side = self._patches * self.model.config.patch_size
-        small = F.interpolate(pixels.float(), (side, side), mode="bicubic", antialias=True)
+        unit = 2 if grid[0] * grid[1] <= FEW_TOKENS else 1
+        shape = [unit * side * self.model.config.patch_size for side in grid]
+        small = F.interpolate(pixels.float(), shape, mode="bicubic", antialias=True)
         x = self.model.embeddings(normalise(small, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD))
         out = yield from self._stack(x, scored=True, lossy=retention < 1)
         assert out.score is not None
         state = torch.cat([self.model.layernorm(out.features), out.key, out.score[..., None]], -1)
-        return pool_patches(state[:, 1:], self._patches, 2)
+        return pool_patches(state[:, 1:], unit * grid[1], unit)
 
-    def looks(self, states: Tensor) -> Tensor:
-        return states[..., : self._width]
+    def looks(self, states: Sequence[Tensor], grids: Sequence[Shape]) -> Tensor:
+        return torch.cat([state[:, : self._width] for state in states])
 
-    def __call__(self, states: Tensor, retention: float, scored: bool) -> Steps[Encoding]:
+    def __call__(
+        self, states: Sequence[Tensor], grids: Sequence[Shape], retention: float, scored: bool
+    ) -> Steps[Encoding]:
         yield
-        return Encoding(self.looks(states), states[..., self._width : -1], states[..., -1])
+        every = torch.cat(list(states))
+        return Encoding(every[:, : self._width], every[:, self._width : -1], every[:, -1])

@@ -1,12 +1,17 @@
-"""VGGT across all frames, and VG-LLM's projection of it into the language model's space."""
+"""VGGT across all frames: projected into VG-LLM's tokens, or as a guide for any model."""
 
+import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from transformers import Dinov2WithRegistersConfig, Dinov2WithRegistersModel
 from transformers.image_utils import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+from transformers.utils import cached_file
 
 from merge3d.geometry.aggregator import PATCH, SPECIAL, Aggregator, VGGTConfig
 from merge3d.layers.attention import IMPLEMENTATION
@@ -14,8 +19,10 @@ from merge3d.layers.encoding import Encoding, normalise, pool_patches
 from merge3d.layers.linear import pack_linears, widen_stream
 from merge3d.layers.stack import Stack
 from merge3d.layers.steps import Steps
-from merge3d.layers.weights import Weights
+from merge3d.layers.weights import Weights, read_checkpoint
+from merge3d.scene import Shape
 
+CHECKPOINT = "facebook/VGGT-1B"
 SIDE = 518
 COLUMNS = SIDE // PATCH
 # transformers' name (before and after 5.19's renaming) to the checkpoint's.
@@ -43,31 +50,84 @@ class Parts:
 
 
 class VGGT:
-    def __init__(self, parts: Parts, out_width: int, weights: Weights) -> None:
-        self.dino = load_dino(parts.vggt, weights, parts.prefix + "patch_embed.")
-        self.aggregator = weights.build(lambda: Aggregator(parts.vggt), parts.prefix)
-        sizes = 2 * parts.vggt.embed_dim, parts.projector_width, out_width
-        self.projector = weights.build(lambda: Projector(*sizes), parts.projector_prefix)
-        for module in (self.dino, self.aggregator, self.projector):
-            pack_linears(module, gelu=True)
-            widen_stream(module, weights.dtype)  # as its authors have it, through autocast
-        self.reference, self._dtype = parts.reference, weights.dtype
+    def __init__(self, config: VGGTConfig, prefix: str, weights: Weights) -> None:
+        self.dino = load_dino(config, weights, prefix + "patch_embed.")
+        self.aggregator = weights.build(lambda: Aggregator(config), prefix)
+        self._dtype = weights.dtype
+        self._ready(self.dino)
+        self._ready(self.aggregator)
         layers, aggregator = list(self.dino.encoder.layer), self.aggregator
         self._stack = Stack(layers, special=SPECIAL)
         self.blocks = [*layers, *aggregator.frame_blocks, *aggregator.global_blocks]
 
-    def embed(self, pixels: Tensor, retention: float) -> Steps[Tensor]:
+    def embed(self, pixels: Tensor, grid: Shape, retention: float) -> Steps[Tensor]:
         x = self.dino.embeddings(normalise(pixels, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD))
         out = yield from self._stack(x, retention)
         return self.dino.layernorm(out.features[:, SPECIAL:]).to(self._dtype)
 
-    def looks(self, states: Tensor) -> Tensor:
-        return pool_patches(states, COLUMNS, 2)
+    def _ready(self, module: nn.Module) -> None:
+        pack_linears(module, gelu=True)
+        widen_stream(module, self._dtype)  # as its authors have it, through autocast
 
-    def __call__(self, states: Tensor, retention: float, scored: bool) -> Steps[Encoding]:
-        out = yield from self.aggregator(states, COLUMNS, self.reference, retention, scored)
+
+class FusedVGGT(VGGT):
+    """VG-LLM's. Its frames have one shape, and a token is 2x2 patches."""
+
+    def __init__(self, parts: Parts, out_width: int, weights: Weights) -> None:
+        super().__init__(parts.vggt, parts.prefix, weights)
+        sizes = 2 * parts.vggt.embed_dim, parts.projector_width, out_width
+        self.projector = weights.build(lambda: Projector(*sizes), parts.projector_prefix)
+        self._ready(self.projector)
+        self.reference = parts.reference
+
+    def looks(self, states: Sequence[Tensor], grids: Sequence[Shape]) -> Tensor:
+        return pool_patches(torch.stack(list(states)), COLUMNS, 2).flatten(0, 1)
+
+    def __call__(
+        self, states: Sequence[Tensor], grids: Sequence[Shape], retention: float, scored: bool
+    ) -> Steps[Encoding]:
+        patches = torch.stack(list(states))
+        out = yield from self.aggregator(patches, COLUMNS, self.reference, retention, scored)
         pooled = out.map(lambda x: pool_patches(x, COLUMNS, 2))
-        return replace(pooled, features=self.projector(out.features))
+        return replace(pooled, features=self.projector(out.features)).map(lambda x: x.flatten(0, 1))
+
+
+class VGGTGuide(VGGT):
+    """Meta's checkpoint. Each frame is centred in a white square, as VGGT takes mixed shapes."""
+
+    def __init__(self, weights: Weights, checkpoint: str | None) -> None:
+        checkpoint = checkpoint or CHECKPOINT
+        config = json.loads(Path(cached_file(checkpoint, "config.json")).read_bytes())
+        own = Weights(read_checkpoint(checkpoint), weights.device, weights.dtype)
+        super().__init__(VGGTConfig(**config.get("vggt_config", {})), "aggregator.", own)
+
+    def embed(self, pixels: Tensor, grid: Shape, retention: float) -> Steps[Tensor]:
+        rows, columns = (slice(PATCH * part.start, PATCH * part.stop) for part in _window(grid))
+        square = pixels.new_full((len(pixels), 3, SIDE, SIDE), 255, dtype=torch.float32)
+        view = square[..., rows, columns]
+        view.copy_(F.interpolate(pixels.float(), view.shape[2:], mode="bicubic", antialias=True))
+        return super().embed(square, grid, retention)
+
+    def looks(self, states: Sequence[Tensor], grids: Sequence[Shape]) -> Tensor:
+        return torch.cat(list(map(_tokens, states, grids)))
+
+    def __call__(
+        self, states: Sequence[Tensor], grids: Sequence[Shape], retention: float, scored: bool
+    ) -> Steps[Encoding]:
+        out = yield from self.aggregator(torch.stack(list(states)), COLUMNS, 0, retention, scored)
+        return out.map(lambda x: self.looks(x.unbind(), grids))
+
+
+def _window(grid: Shape) -> list[slice]:
+    """The rows and columns of the square's patches that show a frame."""
+    sides = [max(1, round(COLUMNS * side / max(grid))) for side in grid]
+    return [slice((COLUMNS - side) // 2, (COLUMNS + side) // 2) for side in sides]
+
+
+def _tokens(patches: Tensor, grid: Shape) -> Tensor:
+    """A square's [P, ...] to the frame's [T, ...]."""
+    shown = patches.reshape(COLUMNS, COLUMNS, -1)[tuple(_window(grid))].permute(2, 0, 1)
+    return F.adaptive_avg_pool2d(shown, grid).flatten(1).T.reshape(-1, *patches.shape[1:])
 
 
 class Projector(nn.Module):

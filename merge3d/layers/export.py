@@ -10,7 +10,7 @@ import threading
 import warnings
 from collections.abc import Callable
 from copy import deepcopy
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from merge3d.layers.steps import Steps, finish
 from merge3d.layers.weights import Weights
 
 PRECISIONS = {torch.float32: "f32", torch.bfloat16: "bf16"}
+SHAPES = 12  # compiled ones that a stage keeps, each with its own copy of the weights
 WEIGHT_STEPS = 63  # 7 bits: without VNNI, two products of 8 bits would overflow their sum
 
 
@@ -61,7 +62,7 @@ class Exported:
 
     def __init__(self, stage: Stage, precision: str) -> None:
         self._stage, self._precision, self._lock = stage, precision, threading.Lock()
-        self._convert, self._compile = cache(self._converted), cache(self._compiled)
+        self._convert, self._compile = cache(self._converted), lru_cache(SHAPES)(self._compiled)
 
     def __call__(self, x: Tensor, attention: Attention, lossy: bool) -> Steps[Tensor]:
         inputs = [x.float()] if attention.size is None else [x.float(), attention.size]

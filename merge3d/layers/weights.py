@@ -43,9 +43,16 @@ class Weights:
         self.unused = set(tensors)
         self._tensors = tensors
 
+    def prefix(self, part: str) -> str:
+        """Where a part's tensors are. transformers has saved them with `model.` and without."""
+        nested = any(name.startswith(f"model.{part}") for name in self._tensors)
+        return f"model.{part}" if nested else part
+
     def take(self, name: str) -> Tensor:
         if name not in self._tensors:
             raise CheckpointError(f"the checkpoint lacks the tensor {name}")
+        if self._tensors[name].element_size() < 2:
+            raise CheckpointError(f"{name} is quantised: only the language model may be")
         self.unused.discard(name)
         return self._tensors[name].to(self.device, self.dtype)
 

@@ -1,5 +1,6 @@
 """Which files make up a scene."""
 
+import io
 import os
 import re
 import warnings
@@ -7,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from PIL import Image
 
@@ -25,10 +26,45 @@ IMAGE_SUFFIXES = _MAY_BE_DEEP | {
 NAMED_IN_A_WARNING = 5
 
 
+def lazy(path: Path) -> io.BufferedReader:
+    """A file that is open only during a read. A capture has more than a process may hold open."""
+    return io.BufferedReader(LazyFile(path))
+
+
+class LazyFile(io.RawIOBase):
+    def __init__(self, path: Path) -> None:
+        self._path, self._at = path, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        start = self._path.stat().st_size if whence == io.SEEK_END else whence * self._at
+        self._at = start + offset
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        with self._path.open("rb", buffering=0) as file:
+            file.seek(self._at)
+            count = file.readinto(buffer) or 0
+        self._at += count
+        return count
+
+    def readall(self) -> bytes:
+        return self.read(self._path.stat().st_size) or b""
+
+
+def as_paths(paths: PathLike | Iterable[PathLike]) -> list[Path]:
+    return list(map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths))
+
+
 def scene_files(paths: PathLike | Iterable[PathLike]) -> list[Path]:
     """Files as given, and each folder's images in natural order (frame2 before frame10)."""
     files = []
-    for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
+    for path in as_paths(paths):
         if not path.exists():
             raise InputError(f"{path} does not exist")
         files += _folder(path) if path.is_dir() else [path]

@@ -4,7 +4,7 @@ import io
 import math
 import re
 from collections.abc import Callable
-from typing import IO, TypeVar
+from typing import IO, NamedTuple, TypeVar
 
 from PIL import Image, JpegImagePlugin
 from pillow_heif import register_heif_opener
@@ -16,8 +16,16 @@ from merge3d.media.headers import FORMATS, is_deep, orientation
 register_heif_opener()
 
 T = TypeVar("T")
-Make = Callable[[Image.Image, float | None], T]
-"""Takes each decoded frame with its seconds into a clip, and gives what is kept of it."""
+
+
+class Decoded(NamedTuple):
+    image: Image.Image
+    size: tuple[int, int]  # upright, before any reduction
+    time: float | None  # seconds into a clip
+
+
+Make = Callable[[Decoded], T]
+"""Gives what is kept of a frame, so that its full-size pixels can go."""
 
 # A large JPEG is decoded at 1/2, 1/4 or 1/8 size while its long side stays above this: three
 # times what an encoder sees.
@@ -44,7 +52,7 @@ class Picture:
 
     def __init__(self, file: IO[bytes], count: int) -> None:
         self._file, image = file, _open(file)
-        self.size = image.size
+        self._size, self.turn = image.size, 1  # its EXIF orientation is known once it is decoded
         self.pixels = image.width * image.height  # what one frame costs to decode
         if image.format == "JPEG":
             self.pixels //= 2 if "progressive" in image.info else JPEG_ALLOWANCE
@@ -67,24 +75,25 @@ class Picture:
         elif image.format in ("AVIF", "PNG"):
             tags = _tags(self._file)
         if len(self) == 1:
-            return [make(self._upright(_load(image, self._file), tags), None)]
+            return [make(self._upright(_load(image, self._file), tags, None))]
         made, seconds = [], 0.0
         for index in range(self._wanted[-1] + 1):
             check()
             image.seek(index)
             image.load()
             if index in self._wanted:
-                made.append(make(self._upright(image.copy(), tags), seconds))
+                made.append(make(self._upright(image.copy(), tags, seconds)))
             seconds += image.info.get("duration", 0) / 1000
         return made
 
-    def _upright(self, image: Image.Image, tags: Tags | None) -> Image.Image:
-        turn, profile = orientation(image), image.info.get("icc_profile")
+    def _upright(self, image: Image.Image, tags: Tags | None, time: float | None) -> Decoded:
+        self.turn, profile = orientation(image), image.info.get("icc_profile")
         factor = max(image.size) // DRAFT_SIDE
         if factor > 1 and (profile or tags) and not (is_deep(image) or image.mode in ("1", "P")):
             image = image.reduce(factor)  # colour management is slow
         image = to_srgb(image, profile if isinstance(profile, bytes) else None, tags)
-        return image.transpose(_TURNS[turn]) if turn in _TURNS else image
+        image = image.transpose(_TURNS[self.turn]) if self.turn in _TURNS else image
+        return Decoded(image, self._size[::-1] if self.turn > 4 else self._size, time)
 
 
 def _open(file: IO[bytes]) -> Image.Image:

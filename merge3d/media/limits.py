@@ -4,7 +4,8 @@ from pydantic import BaseModel, Field
 
 
 class Limits(BaseModel):
-    max_frames: int = Field(default=64, gt=0, description="Frames in one request.")
+    max_frames: int = Field(default=64, gt=0, description="Frames that the model sees at once.")
+    max_scene_frames: int = Field(default=4096, gt=0, description="Frames in a stored scene.")
     video_frames: int = Field(default=32, gt=0, description="Frames taken from a video.")
     max_frame_pixels: int = Field(default=80_000_000, gt=0, description="Pixels in one frame.")
     max_request_pixels: int = Field(

@@ -4,29 +4,33 @@ import io
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import IO, TypeVar
+from typing import IO, Any, TypeVar
 
 import av
+import numpy as np
 from blake3 import blake3
 from PIL import Image, UnidentifiedImageError
 
 from merge3d.backbones.layout import Layout
 from merge3d.cache import ByteCache
+from merge3d.capture.cameras import label
 from merge3d.errors import InputError
 from merge3d.media.headers import FORMATS
-from merge3d.media.images import Make, Picture
+from merge3d.media.images import Decoded, Make, Picture
 from merge3d.media.limits import Limits
 from merge3d.media.video import Video
 from merge3d.meter import Report, ignore
 from merge3d.scene import Frame
 
 T = TypeVar("T")
+U = TypeVar("U")
 MAX_THREADS = 8
+LONG_CAPTURE_PIXELS = 3_000_000  # what each frame beyond `max_frames` adds to a request's limit
 
 
 @dataclass(frozen=True)
@@ -48,9 +52,6 @@ class Measured:
         return len(self.media)
 
 
-Source = File | Sequence[Frame]
-
-
 class Reader:
     """Turns files into frames at a backbone's size, and remembers them by content."""
 
@@ -63,54 +64,93 @@ class Reader:
         cores: int | None = None,
     ) -> None:
         self.layout, self.limits = layout, limits
+        self.most_frames = max(limits.max_frames, limits.max_scene_frames)
         self.video_frames = min(limits.video_frames, limits.max_frames)
         self.cache: ByteCache[list[Frame]] = ByteCache(cache_bytes)
+        self.clouds: ByteCache[np.ndarray] = ByteCache(cache_bytes // 8)
         self._report, self._threads = report, min(cores or os.cpu_count() or 1, MAX_THREADS)
         # One reader's threads are shared by all requests, which bounds the full-size images in
         # memory. A request uses at most half of them, so a long one leaves room for others.
         self._slots = threading.Semaphore(2 * self._threads)
 
     def read(
-        self, sources: Sequence[Source], cancelled: threading.Event | None = None
+        self, files: Sequence[File], cancelled: threading.Event | None = None
     ) -> list[list[Frame]]:
-        """The frames of each source. Setting `cancelled` abandons the work."""
-        check = partial(_check, cancelled)
-        self.check_count(len(sources))
-        items: list[list[Frame] | Measured] = []
-        for number, source in enumerate(sources, 1):
-            if not isinstance(source, File):
-                items.append(list(source))
-            elif (known := self.cache.get(key := (_digest(source), source.moving))) is not None:
-                self._report("decode_cache_hits", len(known))
-                items.append(known)
-            else:
-                label = f"frame {number} of {len(sources)}"
-                items.append(self._measure(source, label, key, check))
-            self.check_count(sum(map(len, items)))
-        pending = [item.media for item in items if isinstance(item, Measured)]
-        pixels = sum(len(media) * media.pixels for media in pending)
-        if pixels > self.limits.max_request_pixels:
-            raise InputError(
-                f"the frames hold {pixels:,} pixels together; "
-                f"the limit is {self.limits.max_request_pixels:,}"
-            )
-        with ThreadPoolExecutor(self._threads) as pool:
-            return list(pool.map(partial(self._frames, check=check), items))
+        """The frames of each file, all for the model. Setting `cancelled` abandons the work."""
 
-    def check_count(self, frames: int) -> None:
-        if frames > self.limits.max_frames:
-            raise InputError(
-                f"the request has {frames} frames or more; the limit is {self.limits.max_frames}"
-            )
+        def prepare(seen: Decoded) -> Frame:
+            frame = self.layout.prepare(seen.image, seen.size)
+            frame.time = seen.time
+            return frame
+
+        def frames(item: list[Frame] | Measured) -> list[Frame]:
+            if not isinstance(item, Measured):
+                self._report("decode_cache_hits", len(item))
+                return item
+            made = self.decode(item, prepare, cancelled)
+            self.remember(item.key, made)
+            return made
+
+        items = self._items(files, cancelled, self.limits.max_frames, self.cache.get)
+        return self.map(frames, items)
+
+    def measure(self, files: Sequence[File], cancelled: threading.Event | None) -> list[Measured]:
+        """Files that may be many more than the model will see."""
+        return self._items(files, cancelled, self.most_frames, lambda key: None)
+
+    def map(self, work: Callable[[U], T], items: Iterable[U]) -> list[T]:
+        with ThreadPoolExecutor(self._threads) as pool:
+            return list(pool.map(work, items))
+
+    def remember(self, key: Hashable, frames: list[Frame]) -> None:
+        self.cache.put(key, frames, sum(frame.nbytes for frame in frames))
+
+    def decode(self, item: Measured, make: Make[T], cancelled: threading.Event | None) -> list[T]:
+        start = 0.0
+
+        def timed(seen: Decoded) -> T:
+            nonlocal start
+            self._report("decode", (decoded := time.perf_counter()) - start)
+            made = make(seen)
+            self._report("preprocess", (start := time.perf_counter()) - decoded)
+            return made
+
+        with self._slots, self._blame(item.label):
+            _check(cancelled)
+            start = time.perf_counter()
+            made = item.media.decode(timed, partial(_check, cancelled))
+        self._report("frames_decoded", len(made))
+        return made
+
+    def _items(
+        self,
+        files: Sequence[File],
+        cancelled: threading.Event | None,
+        most: int,
+        known: Callable[[Hashable], Any],
+    ) -> list[Any]:
+        """Each file measured, unless its frames are `known`."""
+        check_frames(len(files), most)
+        items, names, count = [], [file.name for file in files], 0
+        for index, file in enumerate(files):
+            _check(cancelled)
+            key = digest(file.content), file.moving
+            items.append(known(key) or self._measure(file, label(index, names), key, cancelled))
+            check_frames(count := count + len(items[-1]), most)
+        pixels = sum(len(item) * item.media.pixels for item in items if isinstance(item, Measured))
+        limit = self.limits.max_request_pixels
+        limit += max(0, count - self.limits.max_frames) * LONG_CAPTURE_PIXELS
+        if pixels > limit:
+            raise InputError(f"the frames hold {pixels:,} pixels together; the limit is {limit:,}")
+        return items
 
     def _measure(
-        self, file: File, label: str, key: tuple[bytes, bool], check: Callable[[], None]
+        self, file: File, label: str, key: tuple[bytes, bool], cancelled: threading.Event | None
     ) -> Measured:
-        label += f" ({file.name:.100})" if file.name else ""
         with self._blame(label):
             if not file.content.seek(0, io.SEEK_END):
                 raise InputError("the file is empty")
-            media = self._open(file, check)
+            media = self._open(file, partial(_check, cancelled))
             if media.pixels > self.limits.max_frame_pixels:
                 raise Image.DecompressionBombError
         return Measured(label, key, media)
@@ -126,30 +166,6 @@ class Reader:
             return video()
         except av.FFmpegError:
             raise InputError(f"it is not a whole image ({', '.join(FORMATS)}) or video") from None
-
-    def _frames(self, item: list[Frame] | Measured, check: Callable[[], None]) -> list[Frame]:
-        if not isinstance(item, Measured):
-            return item
-        frames = self._decode(item, lambda image, _: self.layout.prepare(image), check)
-        self.cache.put(item.key, frames, sum(frame.nbytes for frame in frames))
-        return frames
-
-    def _decode(self, item: Measured, make: Make[T], check: Callable[[], None]) -> list[T]:
-        start = 0.0
-
-        def timed(image: Image.Image, seconds: float | None) -> T:
-            nonlocal start
-            self._report("decode", (decoded := time.perf_counter()) - start)
-            made = make(image, seconds)
-            self._report("preprocess", (start := time.perf_counter()) - decoded)
-            return made
-
-        with self._slots, self._blame(item.label):
-            check()
-            start = time.perf_counter()
-            made = item.media.decode(timed, check)
-        self._report("frames_decoded", len(made))
-        return made
 
     @contextmanager
     def _blame(self, name: str) -> Iterator[None]:
@@ -169,9 +185,14 @@ def _check(cancelled: threading.Event | None) -> None:
         raise CancelledError
 
 
-def _digest(file: File) -> bytes:
-    file.content.seek(0)
-    digest = blake3()
-    while chunk := file.content.read(io.DEFAULT_BUFFER_SIZE * 128):
-        digest.update(chunk)
-    return digest.digest()
+def check_frames(count: int, most: int) -> None:
+    if count > most:
+        raise InputError(f"the request has {count} frames or more; the limit is {most}")
+
+
+def digest(file: IO[bytes]) -> bytes:
+    file.seek(0)
+    hasher = blake3()
+    while chunk := file.read(2**20):
+        hasher.update(chunk)
+    return hasher.digest()

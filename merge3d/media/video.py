@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 from merge3d.errors import InputError
 from merge3d.media.colour import to_srgb
 from merge3d.media.files import evenly_spaced
-from merge3d.media.images import Make
+from merge3d.media.images import Decoded, Make
 from merge3d.media.packets import list_packets
 
 T = TypeVar("T")
@@ -47,7 +47,7 @@ class Video:
         self._file, self._format = file, "mjpeg" if jpegs else None
         self._limit = {"max_pixels": str(max_pixels)}  # a stream can change size midway
         with self._open() as (container, stream):
-            self.size, self.pixels = (stream.width, stream.height), stream.width * stream.height
+            self.pixels, self.turn = stream.width * stream.height, 1
             self._packets = packets = list_packets(container, stream, file, check)
             # PyAV 18 frees side data twice if it has a name, as a PNG's colour profile does.
             self._has_notes = "png" not in stream.codec_context.name
@@ -87,7 +87,7 @@ class Video:
             if frame.pts is None or frame.pts <= last or frame.is_corrupt:
                 raise _MisledError
             if (last := frame.pts) in wanted:
-                made.append(make(self._shown(frame), (last - self._start) * self._tick))
+                made.append(make(self._shown(frame, (last - self._start) * self._tick)))
         if not made or len(made) < len(wanted):
             raise _MisledError
         return made
@@ -105,7 +105,7 @@ class Video:
         places = dict(zip(times, whole, strict=True))
         wanted = {places[time]: (time - times[0]) * tick for time in _sample(times, len(self))}
         frames = enumerate(self._frames(check))
-        return [make(self._shown(frame), wanted[i]) for i, frame in frames if i in wanted]
+        return [make(self._shown(frame, wanted[i])) for i, frame in frames if i in wanted]
 
     @contextmanager
     def _open(self) -> Iterator[tuple[InputContainer, av.VideoStream]]:
@@ -156,7 +156,7 @@ class Video:
                 yield from frames
             yield from codec.decode(None)
 
-    def _shown(self, frame: av.VideoFrame) -> Image.Image:
+    def _shown(self, frame: av.VideoFrame, time: float) -> Decoded:
         size = frame.width * self._aspect, frame.height
         scale, parts = min(1, LONG_SIDE / max(size)), frame.format.components
         deep = len(parts) == 1 and parts[0].bits > 8
@@ -172,7 +172,7 @@ class Video:
             if a * d < b * c:
                 image, a, b = ImageOps.mirror(image), -a, -b
             image = image.rotate(round(math.degrees(math.atan2(-b, a))), expand=True)
-        return image
+        return Decoded(image, (round(image.width / scale), round(image.height / scale)), time)
 
 
 def _sample(times: Sequence[int], count: int) -> list[int]:

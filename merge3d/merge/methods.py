@@ -1,5 +1,6 @@
 """The paper's four ways to choose K tokens and group the rest. Ties go to the lower index."""
 
+from collections.abc import Iterator
 from itertools import chain
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from merge3d.layers.encoding import to_device
 from merge3d.layers.groups import kept_count
 from merge3d.layers.similarity import block_rows, cosines
+from merge3d.merge.places import spread
 from merge3d.merge.plan import Plan
 from merge3d.merge.plus import cover
 from merge3d.merge.signals import Signals
@@ -48,18 +50,26 @@ def merge3d(signals: Signals, count: int) -> Plan:
     # The spatial similarity is scaled by its extremes over all blocks, which takes a first pass.
     held: list[Tensor] = []
     extremes: list[Tensor] = []
-    for spatial in cosines(signals.features_3d, blocks, targets):
+    for spatial in _spatial(signals, blocks, targets):
         extremes += spatial.aminmax()
         if len(held) < HELD_BYTES // (4 * len(blocks[0]) * count):
             held.append(spatial)
     low, high = torch.stack(extremes).aminmax()
 
-    spatials = chain(held, cosines(signals.features_3d, blocks[len(held) :], targets))
+    spatials = chain(held, _spatial(signals, blocks[len(held) :], targets))
     best = []
     for semantic, spatial in zip(cosines(signals.key_2d, blocks, targets), spatials, strict=True):
         hybrid = semantic.mul_(spatial.sub_(low).div_(high - low + EPSILON))
         best.append(hybrid.max(dim=1).indices)
     return Plan.of(len(signals.fused), targets, merges, targets[torch.cat(best)])
+
+
+def _spatial(signals: Signals, blocks: tuple[Tensor, ...], targets: Tensor) -> Iterator[Tensor]:
+    """The cosine of 3D features, or with measured depth a closeness that falls with distance."""
+    if signals.places is None:
+        return cosines(signals.features_3d, blocks, targets)
+    places = signals.places / spread(signals.places)
+    return (torch.cdist(places[block], places[targets]).neg_().exp_() for block in blocks)
 
 
 def visionzip(score: Tensor, key: Tensor, count: int) -> Plan:

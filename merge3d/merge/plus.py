@@ -8,12 +8,14 @@ from merge3d.layers.clusters import agglomerate, least_in_each, nearest
 from merge3d.layers.encoding import to_device
 from merge3d.layers.linear import dot_rows
 from merge3d.layers.similarity import block_rows
+from merge3d.merge.places import spread
 from merge3d.merge.plan import Plan, deviations
 from merge3d.merge.signals import Signals
 
 SKETCH = 256  # channels that stand for each kind of feature in comparisons
 LATENESS = 3.0  # the squared distance from its centre that a target may trade for coming last
 GEOMETRY = 3.0  # how much a 3D difference counts when a token joins a target; a semantic one is 1
+PLACE, MEASURED = 0.6, 12.0  # with depth: what a distance of the scene's size is, and then counts
 
 
 def cover(signals: Signals, count: int) -> Plan:
@@ -21,7 +23,11 @@ def cover(signals: Signals, count: int) -> Plan:
     # Tokens that stand out from the scene are costly to blur, so they get smaller clusters.
     weight = deviations(signals.fused)[1].square()
     weight = (weight / weight.mean()).nan_to_num(1).clamp_min(1e-6)
-    points = torch.cat([_sketch(signals.fused), _sketch(signals.features_3d)], dim=1)
+    if signals.places is None:
+        geometry = _sketch(signals.features_3d)
+    else:
+        geometry = signals.places * (PLACE / spread(signals.places))
+    points = torch.cat([_sketch(signals.fused), geometry], dim=1)
     (cluster,), (centres,) = agglomerate(points[None], weight[None], count)
 
     # Each target is typical of its cluster, and late in the prompt, where it sways answers more.
@@ -30,7 +36,7 @@ def cover(signals: Signals, count: int) -> Plan:
     kept = least_in_each(cluster, cost, count).sort().values
 
     # Clustering lumps light tokens together from all over the scene. This sends each to a near one.
-    points[:, SKETCH:] *= GEOMETRY**0.5
+    points[:, SKETCH:] *= (GEOMETRY if signals.places is None else MEASURED) ** 0.5
     assignment = nearest(points, points[kept])
     assignment[kept] = torch.arange(count, device=kept.device)
     return Plan(kept, assignment, weight)

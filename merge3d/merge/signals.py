@@ -17,6 +17,7 @@ class Signals:
     features_3d: Tensor  # [N, geometry width]; no channels where nothing asked for a guide
     score_3d: Tensor | None  # [N]; may be left out, but for visionzip-3d
     key_3d: Tensor  # [N, head width]
+    places: Tensor | None = None  # [N, 3] in metres. If measured, they stand for `features_3d`
 
     @property
     def nbytes(self) -> int:

@@ -30,39 +30,30 @@ class QwenTower:
         vision = copy(config.vision_config)
         vision._attn_implementation = "sdpa"
         self.model = weights.build(
-            lambda: Qwen2_5_VisionTransformerPretrainedModel(vision), "visual."
+            lambda: Qwen2_5_VisionTransformerPretrainedModel(vision), weights.prefix("visual.")
         )
         pack_linears(self.model)
         width = vision.hidden_size // vision.num_heads
-        self._projections = [_Projection(block, width) for block in self.model.blocks]
+        self._projections = [Projection(block, width) for block in self.model.blocks]
         self.blocks = [*self._projections, *(block.mlp for block in self.model.blocks)]
 
     def __call__(self, pixels: Tensor, share: float) -> Steps[Encoding]:
         """[F, T, ...] in raster order. A partial token at the right or the bottom is left out."""
-        config, kernel = self.model.config, self.model.patch_embed.proj.weight
+        config = self.model.config
         patch, unit = config.patch_size, config.spatial_merge_size
         rows, columns = (side // (patch * unit) * unit for side in pixels.shape[2:])
         order, windows = _window_order(rows, columns, config)
         order = to_device(order, pixels.device)
 
-        # A still image is repeated along the convolution's time axis.
-        x = normalise(pixels, OPENAI_CLIP_MEAN, OPENAI_CLIP_STD).to(kernel.dtype)
-        x = x.unfold(2, patch, patch).unfold(3, patch, patch)[:, :, :rows, :columns]
-        x = x.permute(0, 2, 3, 1, 4, 5).flatten(1, 2)[:, order, :, None]
-        x = F.linear(x.expand(-1, -1, *kernel.shape[1:]).flatten(2), kernel.flatten(1))
-
-        width = config.hidden_size // config.num_heads
-        steps = torch.arange(width // 4, device=x.device) / (width // 4)
-        position = torch.stack([order // columns, order % columns], dim=1)
-        angle = (position[..., None] * ROPE_BASE**-steps).flatten(1)
-        angle = torch.cat([-angle, angle], dim=1)[:, None]
-        cos, sin = angle.cos(), angle.sin()
+        x = normalise(pixels, OPENAI_CLIP_MEAN, OPENAI_CLIP_STD)
+        x = embed_patches(x, self.model, order, (rows, columns))
+        rope = rotary(order, columns, config.hidden_size // config.num_heads)
 
         groups, last = PatchGroups(x, 1), Attention(observe=True)
         for depth, block in enumerate(self.model.blocks):
             if depth == SHALLOW_LAYERS:
                 groups = PatchGroups(x, share)
-            qkv = self._projections[depth](x, cos, sin)
+            qkv = self._projections[depth](x, rope)
             if depth in config.fullatt_block_indexes:
                 mixed = last(*(part.transpose(1, 2) for part in qkv))
             else:
@@ -79,16 +70,35 @@ class QwenTower:
         return Encoding(features, seen.key, seen.score).map(lambda x: x[:, raster])
 
 
-class _Projection(nn.Module):
+class Projection(nn.Module):
     """A block's way from its input to queries, keys and values, [F, P, heads, width]."""
 
     def __init__(self, block: Any, width: int) -> None:
         super().__init__()
         self.norm, self.qkv, self._width = block.norm1, block.attn.qkv, width
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, x: Tensor, rope: Tensor) -> tuple[Tensor, ...]:
+        cos, sin = rope.split(1, dim=2)
         q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, -1, self._width)).unbind(2)
         return rotate(q, cos, sin, self._width // 2), rotate(k, cos, sin, self._width // 2), v
+
+
+def embed_patches(pixels: Tensor, model: Any, order: Tensor, grid: tuple[int, int]) -> Tensor:
+    """[F, P, C], in `order`. A still image is repeated along the convolution's time axis."""
+    patch, convolution = model.config.patch_size, model.patch_embed.proj
+    x = pixels.to(convolution.weight.dtype).unfold(2, patch, patch).unfold(3, patch, patch)
+    x = x[:, :, : grid[0], : grid[1]].permute(0, 2, 3, 1, 4, 5).flatten(1, 2)[:, order, :, None]
+    x = x.expand(-1, -1, *convolution.weight.shape[1:]).flatten(2)
+    return F.linear(x, convolution.weight.flatten(1), convolution.bias)
+
+
+def rotary(order: Tensor, columns: int, width: int) -> Tensor:
+    """Cosines and signed sines of each patch's row and column, [1, P, 2, width]."""
+    steps = torch.arange(width // 4, device=order.device) / (width // 4)
+    position = torch.stack([order // columns, order % columns], dim=1)
+    angle = (position[..., None] * ROPE_BASE**-steps).flatten(1)
+    angle = torch.cat([-angle, angle], dim=1)
+    return torch.stack([angle.cos(), angle.sin()], dim=1)[None]
 
 
 def _window_order(rows: int, columns: int, config: Any) -> tuple[Tensor, list[tuple[int, int]]]:

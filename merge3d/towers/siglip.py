@@ -18,6 +18,8 @@ from merge3d.layers.weights import Weights
 
 
 class SigLIP:
+    exported = True  # to OpenVINO, where that can run
+
     def __init__(self, config: PreTrainedConfig, weights: Weights) -> None:
         vision = copy(config.vision_config)
         vision._attn_implementation = IMPLEMENTATION

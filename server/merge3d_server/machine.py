@@ -97,6 +97,7 @@ def start_encoders(config: Any, report: Report) -> Pool:
             model.model,
             hub | {"token": model.hf_token},
             model.hf_config,
+            settings.parts(),
             device,
             dtype=beside_gpu if gpus and device.type == "cpu" else model.dtype,
             threads=max(1, available_cpu_count() // len(devices)),

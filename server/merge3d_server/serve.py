@@ -16,7 +16,7 @@ DRAIN_SECONDS = 120
 TEXT_TOKENS = 8192  # room for the conversation beside the largest scene
 TOKENS_BETWEEN_FRAMES = 16
 _SETTINGS = [name for name in Settings.model_fields if name != "defaults"]
-_DEFAULT_OPTIONS = ("retention", "method", "encoder_retention")
+_DEFAULT_OPTIONS = list(Options.model_fields)
 
 
 def main(argv: list[str]) -> None:
@@ -73,7 +73,9 @@ def _parser() -> Any:
     for name in (*_DEFAULT_OPTIONS, *_SETTINGS):
         field = fields[name]
         many = {"nargs": "+", "metavar": "DEVICE"} if name == "encoder_devices" else {}
-        group.add_argument(_flag(name), default=field.default, help=field.description, **many)
+        switch = {"action": "store_true"} if field.annotation is bool else {}
+        flag = "--merge-seed" if name == "seed" else _flag(name)  # vLLM has a --seed
+        group.add_argument(flag, default=field.default, help=field.description, **many, **switch)
     group.add_argument(
         "--allow-no-api-key", action="store_true", help="Listen beyond loopback with no key."
     )
@@ -113,20 +115,25 @@ def _complete(args: Namespace) -> None:
     from transformers import AutoConfig
     from vllm.platforms import current_platform
 
-    from merge3d.backbones import VGLLM, SmolVLM, backbone_class
+    from merge3d.backbones import CPU_MODEL, GPU_MODEL, family_of
     from merge3d_server.machine import tune_for_cpu
     from merge3d_server.template import chat_template
 
     on_cpu = current_platform.is_cpu()
     gpus = 0 if on_cpu else current_platform.device_count()
     args.encoder_devices = [_device(name, gpus) for name in args.encoder_devices]
-    defaults = Options.parse({name: getattr(args, name) for name in _DEFAULT_OPTIONS})
+    given = {name: getattr(args, name) for name in _DEFAULT_OPTIONS}
+    defaults = Options.parse(given | {"seed": args.merge_seed})
     settings = Settings(defaults=defaults, **{name: getattr(args, name) for name in _SETTINGS})
-    args.model = args.model_tag or args.model or (SmolVLM if on_cpu else VGLLM).checkpoint
+    args.model = args.model_tag or args.model or (CPU_MODEL if on_cpu else GPU_MODEL)
     print(f"merge3d: serving {args.model} on the {'CPU' if on_cpu else 'GPU'}", flush=True)
 
     config = AutoConfig.from_pretrained(args.model, revision=args.revision, trust_remote_code=False)
-    layout = backbone_class(config).layout_class(config)
+    family_of(config).check(settings.geometry, settings.geometry_model)
+    layout = family_of(config).layout(config, settings.max_frame_tokens)
+    layout.check(defaults.fit)
+    if (defaults.keyframes or 0) > settings.max_frames:
+        raise ValueError(f"--keyframes must be at most --max-frames, {settings.max_frames}")
     args.chat_template = chat_template(args, layout)
     ours = {
         "merge3d": settings.model_dump_json(),

@@ -1,13 +1,17 @@
 """The operator's settings. Each is a flag of `merge3d serve`."""
 
-from typing import Any, Self
+import os
+from pathlib import Path
+from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, Field
 
+from merge3d.backbones.layout import FRAME_TOKENS
 from merge3d.media.limits import Limits
 from merge3d.options import Options
 
 MB = 2**20
+_DATA = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share")
 
 
 class Settings(Limits):
@@ -23,7 +27,22 @@ class Settings(Limits):
     max_requests: int = Field(default=128, gt=0, description="Requests running or waiting.")
     encoder_cache_mb: int = Field(default=2048, ge=0, description="Cache of encoder outputs.")
     frame_cache_mb: int = Field(default=512, ge=0, description="Cache of decoded frames.")
-    scene_store_mb: int = Field(default=2048, gt=0, description="Room for stored scenes.")
+    scene_store_mb: int = Field(default=2048, gt=0, description="Room for unnamed scenes.")
+    scene_dir: str = Field(
+        default=str(_DATA / "merge3d" / "scenes"), description="The folder of named scenes."
+    )
+    geometry: Literal["dinov2", "vggt"] | None = Field(
+        default=None, description="The guide of a model that fuses none. Default: dinov2."
+    )
+    geometry_model: str | None = Field(default=None, description="The guide's folder or hub name.")
+    max_frame_tokens: int = Field(
+        default=FRAME_TOKENS, gt=0, description="Visual tokens of one frame, on Qwen's models."
+    )
+
+    def parts(self) -> dict[str, Any]:
+        """What a backbone is built with."""
+        chosen = self.model_dump(include={"geometry", "geometry_model"})
+        return chosen | {"frame_tokens": self.max_frame_tokens}
 
     @classmethod
     def of(cls, model_config: Any) -> Self:

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoProcessor
 
-from merge3d.backbones import SmolVLM
+from merge3d.backbones import CPU_MODEL
 from merge3d.layers.weights import read_checkpoint
 from tests.support.calls import chat, user
 from tests.support.engines import MODES, engine, possible
@@ -50,10 +50,10 @@ def test_vgllm(tiny_path, mode):
 
 def with_even_heads(folder):
     """SmolVLM2's 15 heads cannot be halved. This is the same function, with each head twice."""
-    AutoProcessor.from_pretrained(SmolVLM.checkpoint).save_pretrained(folder)
+    AutoProcessor.from_pretrained(CPU_MODEL).save_pretrained(folder)
     config, tensors = (
-        AutoConfig.from_pretrained(SmolVLM.checkpoint),
-        read_checkpoint(SmolVLM.checkpoint),
+        AutoConfig.from_pretrained(CPU_MODEL),
+        read_checkpoint(CPU_MODEL),
     )
     config.text_config.num_attention_heads, config.text_config.num_key_value_heads = 30, 10
     config.save_pretrained(folder)
@@ -76,7 +76,7 @@ def check_smolvlm(server, reference, views, retentions, tolerance=1e-3):
 
 @pytest.mark.parametrize("mode", modes())
 def test_smolvlm(reference, views, mode, tmp_path):
-    model = with_even_heads(tmp_path) if mode == "tensor parallel" else SmolVLM.checkpoint
+    model = with_even_heads(tmp_path) if mode == "tensor parallel" else CPU_MODEL
     with engine(model, mode) as server:
         check_smolvlm(server, reference, views, [0.3] if mode == V2 else [1, 0.3])
         assert_in_use(server, mode)
@@ -92,5 +92,5 @@ def test_vgllm_in_16_bits(tiny_path, dtype):
 @pytest.mark.slow
 def test_smolvlm_in_bfloat16(reference, views):
     """Unmerged: rounding may choose other tokens to keep."""
-    with engine(SmolVLM.checkpoint, "eager", "bfloat16") as server:
+    with engine(CPU_MODEL, "eager", "bfloat16") as server:
         check_smolvlm(server, reference, views, [1], tolerance=0.5)

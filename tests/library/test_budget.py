@@ -19,7 +19,8 @@ def pan(starts):
     """Views of a long wall of unlike things, each from its column in `starts`."""
     wall = torch.randn(2, 2000, 256, generator=torch.Generator().manual_seed(0))
     looks = torch.stack([wall[:, start : start + 8].flatten(0, 1) for start in starts])
-    return F.normalize(looks, dim=-1), [sha256(b"%d" % start).hexdigest() for start in starts]
+    digests = [sha256(b"%d" % start).hexdigest() for start in starts]
+    return F.normalize(looks, dim=-1).flatten(0, 1), [GRID] * len(digests), digests
 
 
 @given(starts=st.lists(st.integers(0, 60), min_size=1, max_size=20), percent=st.integers(1, 99))
@@ -49,15 +50,16 @@ def test_the_price_of_leaving_a_frame_out_is_the_change_in_the_whole_loss():
     def loss(frames):
         return (copied[..., sorted(frames)].amin(2).mean(1) * weight).sum()
 
-    prices = budget._leaving_out(copied, weight, torch.tensor([f in encoded for f in range(6)]))
+    owner, flags = torch.arange(30) // 5, torch.tensor([f in encoded for f in range(6)])
+    prices = budget._leaving_out(copied.flatten(0, 1), owner, weight, flags)
     for frame in encoded:
         torch.testing.assert_close(prices[frame], loss(encoded - {frame}) - loss(encoded))
 
 
 def test_a_frame_that_is_left_out_copies_what_it_shows_from_the_other_views():
-    looks, _ = pan([0, 4, 8])
-    sources = budget.sources(looks, [1, 0, 1], GRID)
-    assert torch.equal(looks[[0, 2]].flatten(0, 1)[sources], looks.flatten(0, 1))
+    looks, grids, _ = pan([0, 4, 8])
+    sources = budget.sources(looks, grids, [1, 0, 1])
+    assert torch.equal(torch.cat([looks[:TOKENS], looks[-TOKENS:]])[sources], looks)
 
 
 @pytest.fixture
@@ -88,9 +90,9 @@ def test_the_tokens_do_not_depend_on_what_the_cache_held(tiny_encoder, files):
 
 
 def test_a_sliding_window_costs_less_than_a_third_of_a_cold_one():
-    (looks, digests), known, cold, slid = pan(range(0, 120, 3)), set(), 0, 0
+    known, cold, slid = set(), 0, 0
     for start in range(24):
-        shares = budget.allot(looks[start : start + 16], digests[start : start + 16], 0.375)
+        shares = budget.allot(*pan(range(3 * start, 3 * start + 48, 3)), 0.375)
         parts = set(enumerate(shares, start))
         cold += sum(map(budget.work, shares))
         slid += sum(budget.work(share) for _, share in parts - known)

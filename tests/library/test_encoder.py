@@ -73,7 +73,7 @@ def test_frames_in_a_batch_do_not_affect_each_other(encoder):
                 vars(both.map(lambda x: x[1:])), vars(one), atol=1e-4, rtol=0
             )
             both, one = (
-                finish(backbone.geometry.embed(x, retention)) for x in (pixels, pixels[1:])
+                finish(backbone.geometry.embed(x, (8, 8), retention)) for x in (pixels, pixels[1:])
             )
             torch.testing.assert_close(both[1:], one, atol=1e-4, rtol=0)
 

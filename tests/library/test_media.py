@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from transformers import AutoConfig
 
-from merge3d.backbones import SmolVLM, backbone_class
+from merge3d.backbones import CPU_MODEL, family_of
 from merge3d.errors import InputError
 from merge3d.media.files import evenly_spaced, scene_files
 from merge3d.media.limits import Limits
@@ -22,10 +22,8 @@ from tests.support.samples import encode
 
 @pytest.fixture(scope="module", params=["vgllm", "smolvlm"])
 def layout(request, tiny_path):
-    config = AutoConfig.from_pretrained(
-        tiny_path if request.param == "vgllm" else SmolVLM.checkpoint
-    )
-    return backbone_class(config).layout_class(config)
+    config = AutoConfig.from_pretrained(tiny_path if request.param == "vgllm" else CPU_MODEL)
+    return family_of(config).layout(config)
 
 
 def sent(content):

@@ -47,7 +47,7 @@ def test_exactly_k_tokens_and_none_dropped(dtype, total, percent, seed, ties):
 
 
 def test_a_blank_scene_stays_blank():
-    signals = Signals(*(torch.ones_like(x) for x in vars(random_signals(50, 0)).values()))
+    signals = Signals(*(torch.ones_like(x) for x in list(vars(random_signals(50, 0)).values())[:6]))
     torch.testing.assert_close(cover(signals, 5).apply(signals.fused), signals.fused[:5])
 
 

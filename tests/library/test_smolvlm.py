@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from merge3d.backbones import SmolVLM
+from merge3d.backbones import CPU_MODEL
 from merge3d.encoder import Encoder
 from merge3d.layers.steps import finish
 from merge3d.options import Options
@@ -18,7 +18,7 @@ from tests.support.kit import pixels_of
 def eager():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("merge3d.layers.export.PRECISIONS", {})
-        return Encoder.load(SmolVLM.checkpoint, "cpu")
+        return Encoder.load(CPU_MODEL, "cpu")
 
 
 def test_the_signals_equal_pytorchs(smol_encoder, eager, views):

@@ -28,7 +28,7 @@ VIEWS = walk(12)
 class Whole:
     """A layout that keeps the shape of what was decoded."""
 
-    def prepare(self, image):
+    def prepare(self, image, size=None):
         image = image.resize((160, round(160 * image.height / image.width)))
         return Frame(torch.from_numpy(np.array(image)))
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoTokenizer
 
+from merge3d.backbones.backbone import Backbone
 from merge3d.backbones.vgllm import VGLLM
 from merge3d.encoder import Encoder
 from merge3d.errors import CheckpointError
@@ -15,7 +16,16 @@ from merge3d.geometry.vggt import load_dino
 from merge3d.layers.steps import finish
 from merge3d.layers.weights import Weights, read_checkpoint
 from merge3d.options import Options
-from tests.support.kit import CASES, KIT, error, expected, pixels_of, read_manifest, state_dict
+from tests.support.kit import (
+    CASES,
+    KIT,
+    error,
+    expected,
+    geometry_of,
+    pixels_of,
+    read_manifest,
+    state_dict,
+)
 
 TOLERANCE = 2e-4
 CPU = torch.device("cpu")
@@ -36,7 +46,7 @@ def read(encoder, case):
 def expand(encoder, folder, case):
     tokenizer = AutoTokenizer.from_pretrained(folder)
     ids = tokenizer.encode(CASES[case]["prompt"])
-    return encoder.backbone.layout.expand(ids, read(encoder, case), tokenizer)
+    return encoder.backbone.layout.expand(ids, read(encoder, case).grids, tokenizer)
 
 
 @pytest.mark.parametrize("layout", ["tiny-v1", "tiny-v2"])
@@ -46,7 +56,7 @@ def test_case(checkpoint, layout, case):
     encoder = Encoder.load(str(folder), "cpu")
     backbone, scene = encoder.backbone, read(encoder, case)
     pixels, geometry = pixels_of(scene), backbone.geometry
-    dino = finish(geometry.embed(pixels, 1))
+    dino = finish(geometry.embed(pixels, scene.grids[0], 1))
     vggt = finish(geometry.aggregator(dino, 37, geometry.reference, 1, False))
     ours = vars(encoder.signals(scene, AUTHORS)) | {
         "vggt_images": pixels / 255,
@@ -84,7 +94,7 @@ def test_full_size_vggt(tiny_encoder):
     weights, vggt = Weights(tensors, CPU, torch.float32), copy.copy(tiny_encoder.backbone.geometry)
     vggt.dino = load_dino(VGGTConfig(), weights, "aggregator.patch_embed.")
     aggregator = weights.build(lambda: Aggregator(VGGTConfig()), "aggregator.")
-    dino = finish(vggt.embed(pixels_of(read(tiny_encoder, "f")), 1))
+    dino = finish(vggt.embed(pixels_of(read(tiny_encoder, "f")), (0, 0), 1))
     assert error("f", "dino_features", dino) < TOLERANCE
     assert (
         error("f", "vggt_features", finish(aggregator(dino, 37, 0, 1, False)).features) < TOLERANCE
@@ -131,17 +141,13 @@ def test_every_full_size_tensor_is_loaded_or_known_to_be_unused(width):
             shapes[name] = (width, *shapes[name][1:])
     tensors = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
     weights = Weights(tensors, torch.device("meta"), torch.bfloat16)
-    backbone = VGLLM(config, weights)
+    backbone = Backbone(VGLLM, config, weights)
 
     unused = r"model\..*|lm_head\..*|.*mask_token|.*(frame|global)_blocks\.23\..*"
     assert weights.unused == {name for name in shapes if re.fullmatch(unused, name)}
     pixels = torch.empty(2, 3, 392, 518, dtype=torch.uint8, device="meta")
-    geometry = finish(backbone.geometry(finish(backbone.geometry.embed(pixels, 1)), 1, scored=True))
-    assert (
-        geometry.features.shape
-        == finish(backbone.tower(pixels, 1)).features.shape
-        == (2, 252, width)
-    )
+    assert geometry_of(backbone, pixels, scored=True).features.shape == (2 * 252, width)
+    assert finish(backbone.tower(pixels, 1)).features.shape == (2, 252, width)
 
 
 @pytest.mark.parametrize(
@@ -156,10 +162,10 @@ def test_every_full_size_tensor_is_loaded_or_known_to_be_unused(width):
 def test_a_missing_or_misshapen_tensor_is_named(tiny_path, name):
     config, tensors = AutoConfig.from_pretrained(tiny_path), read_checkpoint(str(tiny_path))
     with pytest.raises(CheckpointError, match="has shape"):
-        VGLLM(config, Weights(tensors | {name: tensors[name][:9]}, CPU, torch.float32))
+        Backbone(VGLLM, config, Weights(tensors | {name: tensors[name][:9]}, CPU, torch.float32))
     del tensors[name]
     with pytest.raises(CheckpointError, match=re.escape(name)):
-        VGLLM(config, Weights(tensors, CPU, torch.float32))
+        Backbone(VGLLM, config, Weights(tensors, CPU, torch.float32))
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from merge3d.backbones import VGLLM, SmolVLM
+from merge3d.backbones import CPU_MODEL, GPU_MODEL
 from merge3d_client import Client
 from tests.support.calls import A, endless, until
 from tests.support.servers import MERGE3D, Server, free_port
@@ -21,9 +21,9 @@ DOCKER = Path(__file__).parents[2] / "docker"
 @pytest.mark.parametrize(
     ("file", "model", "gpus"),
     [
-        ("compose.yaml", VGLLM.checkpoint, 1),
-        ("compose.cpu.yaml", SmolVLM.checkpoint, 0),
-        ("compose.replicas.yaml", VGLLM.checkpoint, 2),
+        ("compose.yaml", GPU_MODEL, 1),
+        ("compose.cpu.yaml", CPU_MODEL, 0),
+        ("compose.replicas.yaml", GPU_MODEL, 2),
     ],
 )
 def test_compose_files(program, file, model, gpus):

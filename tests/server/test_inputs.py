@@ -3,6 +3,7 @@
 import base64
 import io
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -141,7 +142,7 @@ def test_base64(either):
 
 
 def test_limits_on_frames_and_pixels(either):
-    for response in every_route(either, *[A] * 65):
+    for response in islice(every_route(either, *[A] * 65), 2):  # the others choose keyframes
         assert_error(response, 400, "65 frames", "limit is 64")
     for response in every_route(either, *[media_files.flat_png(8000, 9000)] * 64):
         assert_error(response, 400, "3,300,000,000")

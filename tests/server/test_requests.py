@@ -207,7 +207,7 @@ def test_the_engine_holds_one_copy_of_a_scene():
     from merge3d_server.engine.item import engine_input
 
     def request(key):
-        whole = Prompt.expand(torch.tensor([0]), 0, torch.zeros(3, 1, dtype=torch.long))
+        whole = Prompt.expand(torch.tensor([0]), 0, [torch.zeros(3, 1, dtype=torch.long)])
         sent = engine_input(whole, torch.arange(1), torch.ones(1, 4), key)
         item, place = sent["mm_kwargs"]["image"][0], sent["mm_placeholders"]["image"][0]
         feature = MultiModalFeatureSpec(item, "image", sent["mm_hashes"]["image"][0], place)

@@ -110,7 +110,7 @@ def test_a_crash_report_is_whole_but_for_a_scenes_rows():
     from vllm.logging_utils import dump_input
 
     register()
-    whole = Prompt.expand(torch.tensor([1, 0, 2]), 0, torch.zeros(3, 1, dtype=torch.long))
+    whole = Prompt.expand(torch.tensor([1, 0, 2]), 0, [torch.zeros(3, 1, dtype=torch.long)])
     scene = engine_input(whole, torch.arange(1), torch.ones(1, 4), "key")["mm_kwargs"]
 
     def logged(inputs):

@@ -13,7 +13,7 @@ from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCache
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
-from merge3d.backbones import SmolVLM
+from merge3d.backbones import CPU_MODEL
 from merge3d_server import machine
 from merge3d_server.serve import parse
 from tests.vgllm.make_checkpoint import CHAT_TEMPLATE
@@ -31,9 +31,9 @@ def test_defaults_on_a_cpu(capsys, monkeypatch, native, dtype):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
     args = parse([])
-    assert (args.model, args.dtype) == (SmolVLM.checkpoint, dtype)
+    assert (args.model, args.dtype) == (CPU_MODEL, dtype)
     assert (args.host, args.port) == ("127.0.0.1", 8000)
-    assert f"serving {SmolVLM.checkpoint} on the CPU" in capsys.readouterr().out
+    assert f"serving {CPU_MODEL} on the CPU" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

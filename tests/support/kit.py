@@ -8,6 +8,8 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from merge3d.backbones.backbone import Backbone
+from merge3d.layers.steps import finish
 from merge3d.scene import Scene
 from tests.vgllm.make_checkpoint import read_manifest, state_dict, tensor, write_checkpoint
 
@@ -16,6 +18,7 @@ __all__ = [
     "KIT",
     "error",
     "expected",
+    "geometry_of",
     "pixels_of",
     "read_manifest",
     "state_dict",
@@ -29,6 +32,12 @@ CASES: dict[str, Any] = json.loads((KIT / "cases.json").read_text())
 
 def pixels_of(scene: Scene) -> Tensor:
     return torch.stack([scene.pixels(index) for index in range(len(scene.views))])
+
+
+def geometry_of(backbone: Backbone, pixels: Tensor, share: float = 1, scored: bool = False) -> Any:
+    grid = pixels.shape[2] // backbone.layout.cell, pixels.shape[3] // backbone.layout.cell
+    states = finish(backbone.geometry.embed(pixels, grid, share)).unbind()
+    return finish(backbone.geometry(states, [grid] * len(states), share, scored))
 
 
 def expected(case: str) -> dict[str, Tensor]:

@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 from transformers import AutoProcessor, SmolVLMForConditionalGeneration
 
-from merge3d.backbones import SmolVLM
+from merge3d.backbones import CPU_MODEL
 from merge3d.options import Options
 from tests.support import naive
 from tests.support.calls import assert_logprobs, chat, tokens, user
@@ -40,9 +40,9 @@ class Reference:
     """transformers' own processor and model. Only the merge's guiding signals are ours."""
 
     def __init__(self, encoder, views):
-        self.processor = AutoProcessor.from_pretrained(SmolVLM.checkpoint, do_image_splitting=False)
+        self.processor = AutoProcessor.from_pretrained(CPU_MODEL, do_image_splitting=False)
         self.model = SmolVLMForConditionalGeneration.from_pretrained(
-            SmolVLM.checkpoint, dtype=torch.float32, attn_implementation="eager"
+            CPU_MODEL, dtype=torch.float32, attn_implementation="eager"
         ).requires_grad_(False)
         self.images = [Image.open(view) for view in views]
         self.pixels = self.processor.image_processor(

@@ -38,10 +38,16 @@ class Server:
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         self.http = httpx.Client(base_url=self.url, headers=headers, timeout=timeout)
         self._log = tempfile.NamedTemporaryFile(prefix="merge3d-", suffix=".log")  # noqa: SIM115
+        self.data = tempfile.TemporaryDirectory(prefix="merge3d-")  # never the user's own scenes
         self._started = time.perf_counter()
         self.process = subprocess.Popen(
             [*map(str, command), "--port", str(self.port)],
-            env={**os.environ, "VLLM_API_KEY": key or "", **(env or {})},
+            env={
+                **os.environ,
+                "VLLM_API_KEY": key or "",
+                "XDG_DATA_HOME": self.data.name,
+                **(env or {}),
+            },
             stdout=self._log,
             stderr=subprocess.STDOUT,
         )

@@ -1,6 +1,7 @@
 """What the plugin does to vLLM's FastAPI app."""
 
 import asyncio
+import sqlite3
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
@@ -19,13 +20,14 @@ from vllm import envs
 from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
 from vllm.utils.torch_utils import available_cpu_count
 
-from merge3d.backbones import backbone_class
+from merge3d.backbones import family_of
+from merge3d.capture.archive import NameTakenError, UnknownSceneError
 from merge3d.errors import InputError
 from merge3d_server import MODE
-from merge3d_server.api import chat, scenes
+from merge3d_server.api import chat, locate, merges, models, scenes
 from merge3d_server.api.errors import error_response
 from merge3d_server.api.guard import Guard
-from merge3d_server.api.intake import Intake, UnknownSceneError
+from merge3d_server.api.intake import Intake
 from merge3d_server.api.metrics import CACHE_BYTES
 from merge3d_server.api.prompts import Prompts
 from merge3d_server.api.shutdown import faults, supervise
@@ -35,7 +37,7 @@ from merge3d_server.settings import Settings
 
 # vLLM's other routes would ignore the options, skip the checks on frames, or change the engine.
 KEPT_ROUTES = {
-    *("/health", "/version", "/load", "/metrics", "/v1/models", "/detokenize"),
+    *("/health", "/version", "/load", "/metrics", "/detokenize"),
     *("/docs", "/openapi.json", "/static"),
 }
 PLAYGROUND = Path(__file__).with_name("playground")
@@ -55,8 +57,8 @@ class Endpoints:
         # vLLM adds its own handlers after this call, and builds the stack before `init_state`.
         app.build_middleware_stack = partial(_guarded_stack, app)  # type: ignore[method-assign]
         app.router.routes[:] = [r for r in app.routes if getattr(r, "path", "") in KEPT_ROUTES]
-        app.include_router(chat.router)
-        app.include_router(scenes.router)
+        for module in (chat, scenes, merges, locate, models):
+            app.include_router(module.router)
         for file in PLAYGROUND.iterdir():
             path = "/" if file.name == "index.html" else f"/{file.name}"
             app.add_route(path, partial(_page, file))
@@ -67,9 +69,8 @@ class Endpoints:
         settings, config = Settings.of(model), model.hf_config
         Image.MAX_IMAGE_PIXELS = settings.max_frame_pixels
         urls = Urls(model.allowed_media_domains or [], model.allowed_local_media_path)
-        intake = Intake(
-            backbone_class(config).layout_class(config), settings, urls, available_cpu_count()
-        )
+        layout = family_of(config).layout(config, settings.max_frame_tokens)
+        intake = Intake(layout, settings, urls, available_cpu_count())
         state.intake, state.encoders = intake, encoders
         state.online_renderer.preprocess_chat = Prompts(state)
         CACHE_BYTES.labels("encoder").set_function(lambda: encoders.cache_bytes)
@@ -86,6 +87,10 @@ def _guarded_stack(app: FastAPI) -> ASGIApp:
     app.exception_handlers |= {
         InputError: lambda _, error: error_response(400, str(error)),
         UnknownSceneError: lambda _, error: error_response(404, str(error)),
+        NameTakenError: lambda _, error: error_response(409, str(error)),
+        sqlite3.Error: lambda _, error: error_response(
+            507, f"the scene's file cannot be used, and nothing was changed: {error}"
+        ),
         EncoderError: lambda _, error: error_response(
             503, f"{faults[0] if faults else error}; try again shortly"
         ),

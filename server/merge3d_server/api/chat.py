@@ -1,9 +1,10 @@
 """vLLM's chat and responses routes with the `merge3d` field, and /v1/ask on top of them."""
 
 from collections.abc import Awaitable, Callable
+from itertools import accumulate
 from typing import Annotated, Any
 
-from fastapi import APIRouter, File, Request, Response, UploadFile
+from fastapi import APIRouter, File, Request, Response
 from pydantic import BaseModel, Field, model_validator
 from vllm.entrypoints.openai.chat_completion.api_router import create_chat_completion
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
@@ -20,10 +21,11 @@ from merge3d.errors import InputError
 from merge3d.options import Options
 from merge3d_server.api.errors import ERRORS, fail_fast
 from merge3d_server.api.fields import check_fields
-from merge3d_server.api.intake import uploaded
+from merge3d_server.api.forms import CaptureForm, FormRoute
+from merge3d_server.api.intake import Shown
 from merge3d_server.api.metrics import report
 
-router = APIRouter(responses=ERRORS)
+router = APIRouter(responses=ERRORS, route_class=FormRoute)
 _STREAM: dict[int | str, Any] = {200: {"content": {"text/event-stream": {}}}}
 MAX_MESSAGES = 8192
 
@@ -33,7 +35,7 @@ class _WithOptions(BaseModel):
         default=None, description="Options that are left out take the server's defaults."
     )
     _visual_tokens: dict[str, int] = {}  # before and after merging, once the frames are read
-    _frames: int = 0
+    _shown: list[Shown] = []
 
     @model_validator(mode="before")
     @classmethod
@@ -61,8 +63,7 @@ for _model in (ChatRequest, SceneResponsesRequest, TokenizeRequest, DetokenizeRe
     fail_fast(_model)
 
 
-class AskForm(Options):
-    frames: list[UploadFile] = Field(min_length=1, description="Images in order, or one video.")
+class AskForm(Options, CaptureForm):
     question: str = Field(min_length=1)
     stream: bool = False
     max_tokens: int | None = Field(default=None, gt=0)
@@ -92,8 +93,8 @@ async def ask(form: Annotated[AskForm, File()], raw_request: Request) -> Respons
         temperature=form.temperature,
         merge3d=Options.parse(form.only(await raw_request.form())),
     )
-    parts = [{"type": "image_url", "image_url": file} for file in uploaded(form.frames)]
-    request.messages = [{"role": "user", "content": [*parts, form.question]}]
+    frames = {"type": "image_url", "image_url": form}
+    request.messages = [{"role": "user", "content": [frames, form.question]}]
     return await _answer(create_chat_completion, request, raw_request)
 
 
@@ -115,12 +116,22 @@ async def _answer(
     response = await route(request, raw_request)
     if response is None:  # the client hung up
         return Response(status_code=499)
-    if response.status_code == 200 and request._frames:
-        response.headers["X-Frames"] = str(request._frames)
+    if response.status_code == 200 and request._shown:
+        response.headers.update(_frame_headers(request._shown))
         for moment, count in request._visual_tokens.items():
             response.headers[f"X-Visual-Tokens-{moment}"] = str(count)
             report(f"visual_tokens_{moment}", count)
     return response
+
+
+def _frame_headers(media: list[Shown]) -> dict[str, str]:
+    starts = [0, *accumulate(medium.sent for medium in media)]
+    shown = {at + i: f for at, m in zip(starts, media, strict=False) for i, f in m.frames.items()}
+    headers = {"X-Frames": str(len(shown)), "X-Frames-Sent": str(starts[-1])}
+    if len(shown) < starts[-1]:
+        headers["X-Keyframes"] = ",".join(map(str, shown))
+    times = ["" if frame.time is None else f"{frame.time:.3f}" for frame in shown.values()]
+    return headers | ({"X-Frame-Times": ",".join(times)} if any(times) else {})
 
 
 def _gather_options(request: Any, raw_request: Request) -> None:

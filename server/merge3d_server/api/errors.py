@@ -46,8 +46,10 @@ ERRORS: dict[Any, dict[str, Any]] = {
         403: "The request comes from a page of another origin.",
         404: "Unknown model or scene.",
         408: "The upload stalled.",
+        409: "A scene has that name already.",
         413: "The body is over the limit.",
         503: "Too much waiting work, or an encoder is restarting. See Retry-After.",
+        507: "The folder of named scenes is full, or cannot be used.",
         "4XX": "Any other fault in the request.",
     }.items()
 }

@@ -16,7 +16,7 @@ from merge3d_server.api.errors import error_response
 from merge3d_server.settings import MB, Settings
 
 OPEN_PATHS = {"/health", "/", "/playground.js", "/playground.css", "/drawing.js"}
-FORM_PATHS = re.compile(r"/v1/(ask|scenes)/?")
+FORM_PATHS = re.compile(r"/v1/(ask|scenes|scenes/[^/]+/frames)/?")
 BUSY = "the server is at its limit of {}; try again shortly"
 SLOWEST_UPLOAD = 1024  # bytes a second
 
@@ -35,10 +35,14 @@ class Guard:
         async def send_with_hints(message: Message) -> None:
             if message.get("status") in (429, 503):
                 MutableHeaders(scope=message)["Retry-After"] = "1"
+            elif message.get("status") in (409, 507):
+                MutableHeaders(scope=message)["X-Should-Retry"] = "false"  # OpenAI's SDKs would
             elif message.get("status") == 408:
                 MutableHeaders(scope=message)["Connection"] = "close"
             await send(message)
 
+        if "/v1/scenes/" in scope["path"]:  # routed while quoted, since a name may hold a slash
+            scope["path"] = scope["raw_path"].decode(errors="replace")
         path, headers = scope["path"].removeprefix(scope.get("root_path", "")), Headers(scope=scope)
         try:
             if path not in OPEN_PATHS:

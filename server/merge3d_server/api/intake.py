@@ -1,125 +1,145 @@
 """Uploads, URLs and stored scenes to frames, off the event loop."""
 
 import asyncio
-import secrets
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count, islice
 from tempfile import SpooledTemporaryFile
-from typing import Any
-
-from starlette.datastructures import UploadFile
+from typing import Any, TypeVar
 
 from merge3d.backbones.layout import Layout
-from merge3d.cache import ByteCache
+from merge3d.capture.keyframes import choose, shown_count
+from merge3d.capture.reading import frames_of, take_shots
 from merge3d.errors import InputError
 from merge3d.media.files import evenly_spaced
-from merge3d.media.reader import File, Reader, Source
+from merge3d.media.reader import File, Reader, check_frames
 from merge3d.options import Options
 from merge3d.scene import Frame
 from merge3d_server.api.body import JsonBody, current_body
+from merge3d_server.api.forms import CaptureForm
 from merge3d_server.api.metrics import report
+from merge3d_server.api.store import SceneStore
 from merge3d_server.api.urls import Link, Urls
 from merge3d_server.settings import MB, Settings
 
-Media = Sequence[Link | File]
-LISTED_FRAMES = 4096  # in one URL, before they are sampled as a video's
+T = TypeVar("T")
 
 
-def uploaded(files: Sequence[UploadFile]) -> list[File]:
-    """A form's images, or its one video."""
-    return [File(file.file, file.filename or "", len(files) == 1) for file in files]
+@dataclass
+class Shown:
+    """What the model sees of one medium."""
 
-
-class UnknownSceneError(LookupError):
-    def __init__(self) -> None:
-        super().__init__("no such scene: it was deleted, evicted or never stored here")
-
-
-class SceneStore:
-    """Uploaded scenes, in memory. The least recently used make room for new ones."""
-
-    def __init__(self, capacity: int) -> None:
-        self.cache: ByteCache[list[Frame]] = ByteCache(capacity)
-
-    def add(self, frames: list[Frame]) -> str:
-        scene_id = secrets.token_hex(16)
-        if not self.cache.put(scene_id, frames, sum(frame.nbytes for frame in frames)):
-            raise InputError(f"the scene is larger than the store's {self.cache.capacity // MB} MB")
-        return scene_id
-
-    def get(self, scene_id: str) -> list[Frame]:
-        if (frames := self.cache.get(scene_id)) is None:
-            raise UnknownSceneError
-        return frames
-
-    def pop(self, scene_id: str) -> list[Frame]:
-        if (frames := self.cache.pop(scene_id)) is None:
-            raise UnknownSceneError
-        return frames
+    sent: int = 0
+    frames: dict[int, Frame] = field(default_factory=dict)  # by their index among those sent
 
 
 class Intake:
     def __init__(self, layout: Layout, settings: Settings, urls: Urls, cores: int) -> None:
-        self.layout, self._defaults = layout, settings.defaults.model_dump()
+        self.layout, self.settings, self._urls = layout, settings, urls
         self.reader = Reader(layout, settings, settings.frame_cache_mb * MB, report, cores)
-        self.scenes = SceneStore(settings.scene_store_mb * MB)
-        self._urls, self._max_mb = urls, settings.max_body_mb
+        self.scenes = SceneStore(settings)
         self._threads = ThreadPoolExecutor(settings.max_requests)
 
     def options(self, given: Mapping[str, Any]) -> Options:
         """A request's options over the server's defaults."""
-        options = Options.parse(self._defaults | dict(given))
+        options = Options.parse(self.settings.defaults.model_dump() | dict(given))
         self.layout.check(options.fit)
+        if (options.keyframes or 0) > (most := self.settings.max_frames):
+            raise InputError(f"keyframes must be 1 to {most}, not {options.keyframes}")
         return options
 
-    async def read(self, media: Media) -> list[list[Frame]]:
-        """The frames of each medium. Cancelling the task stops the decoding."""
-        if not media:
-            return []
+    async def run(self, work: Callable[[threading.Event], T]) -> T:
+        """In a thread. The event is set when the task is cancelled."""
         cancelled = threading.Event()
         try:
-            work = self._threads.submit(self._read, media, current_body.get(), cancelled)
-            return await asyncio.wrap_future(work)
+            return await asyncio.wrap_future(self._threads.submit(work, cancelled))
         finally:
             cancelled.set()
 
+    async def read(self, media: Sequence[Link | CaptureForm], keyframes: int | None) -> list[Shown]:
+        work = partial(self._read, media, keyframes, current_body.get())
+        return await self.run(work) if media else []
+
     def _read(
-        self, media: Media, body: JsonBody | None, cancelled: threading.Event
-    ) -> list[list[Frame]]:
-        self.reader.check_count(len(media))
-        room = self._max_mb * MB
+        self,
+        media: Sequence[Any],
+        keyframes: int | None,
+        body: JsonBody | None,
+        cancelled: threading.Event,
+    ) -> list[Shown]:
+        most = self.settings.max_frames
+        if isinstance(form := media[0], CaptureForm):
+            files, ranges = form.files(), form.ranges()
+            thinned = keyframes or ranges or len(files) > most
+            return self._inline([files], ranges, keyframes, bool(thinned), cancelled)
 
-        def fetch(link: Link) -> Sequence[Source]:
-            nonlocal room
-            files: list[File] = []
-            for number, chunk in self._urls.chunks(link.url, body):
-                if (room := room - len(chunk)) < 0:
-                    raise InputError(f"the media pass the limit of {self._max_mb} MB")
-                if number == LISTED_FRAMES:
-                    raise InputError(f"it lists too many frames; the limit is {LISTED_FRAMES:,}")
-                if cancelled.is_set():
-                    raise CancelledError
-                if number == len(files):
-                    spool = SpooledTemporaryFile(4 * MB)  # noqa: SIM115
-                    files.append(File(stack.enter_context(spool)))
-                files[-1].content.write(chunk)
-            if len(files) == 1:
-                return [File(files[0].content, moving=link.moving)]
-            return evenly_spaced(files, self.reader.video_frames)
-
-        groups: list[Sequence[Source]] = []
+        # Text may refer to frames that are sent beside a stored scene, so all of them stay.
+        stored = {
+            index: self.scenes.keyframes(link.url.removeprefix("scene:"), keyframes)
+            for index, link in enumerate(media)
+            if link.url.startswith("scene:")
+        }
+        thinned = bool(keyframes and not stored)
+        check_frames(len(media), self.reader.most_frames if thinned else most)
+        check_frames(from_store := sum(len(shots) for _, shots in stored.values()), most)
         with ExitStack() as stack:
-            for number, medium in enumerate(media, 1):
-                if isinstance(medium, File):
-                    groups.append([medium])
-                elif medium.url.startswith("scene:"):
-                    groups.append([self.scenes.get(medium.url.removeprefix("scene:"))])
-                else:
-                    try:
-                        groups.append(fetch(medium))
-                    except (ValueError, OSError) as error:
-                        raise InputError(f"frame {number} of {len(media)}: {error}") from None
-            read = iter(self.reader.read([s for group in groups for s in group], cancelled))
-        return [[frame for _ in group for frame in next(read)] for group in groups]
+            groups = self._fetch(media, body, stack, cancelled)
+            shown = self._inline(groups, (), keyframes, thinned, cancelled)
+        check_frames(from_store + sum(len(each.frames) for each in shown), most)
+        for index, (header, shots) in stored.items():
+            frames = frames_of(self.reader, list(shots.values()), cancelled)
+            shown[index] = Shown(header.frames, dict(zip(shots, frames, strict=True)))
+        return shown
+
+    def _inline(
+        self,
+        groups: list[list[File]],
+        ranges: Sequence[Any],
+        keyframes: int | None,
+        thinned: bool,
+        cancelled: threading.Event,
+    ) -> list[Shown]:
+        files = [file for group in groups for file in group]
+        if thinned:
+            parts: list[Any] = take_shots(self.reader, files, ranges, cancelled, not keyframes)
+            shots = [shot for part in parts for shot in part]
+            chosen = choose(shots, shown_count(len(shots), keyframes, self.settings.max_frames))
+            found = frames_of(self.reader, [shots[index] for index in chosen], cancelled)
+            frames = dict(zip(chosen, found, strict=True))
+        else:
+            parts = self.reader.read(files, cancelled)
+            frames = dict(enumerate(frame for part in parts for frame in part))
+        shown, lengths, numbers = [], map(len, parts), count()
+        for group in groups:
+            own = list(islice(numbers, sum(islice(lengths, len(group)))))
+            shown.append(Shown(len(own), {i: frames[n] for i, n in enumerate(own) if n in frames}))
+        return shown
+
+    def _fetch(
+        self, links: Sequence[Link], body: JsonBody | None, stack: ExitStack, stop: threading.Event
+    ) -> list[list[File]]:
+        """The files behind each link. A list of frames is sampled as a video is."""
+        room, groups = self.settings.max_body_mb * MB, []
+        for place, link in enumerate(links, 1):
+            files: list[File] = []
+            try:
+                stored = link.url.startswith("scene:")
+                for number, chunk in () if stored else self._urls.chunks(link.url, body):
+                    if (room := room - len(chunk)) < 0:
+                        raise InputError(f"the media pass {self.settings.max_body_mb} MB")
+                    if stop.is_set():
+                        raise CancelledError
+                    if number == len(files):
+                        check_frames(number + 1, self.reader.most_frames)
+                        spool = SpooledTemporaryFile(4 * MB)  # noqa: SIM115
+                        files.append(File(stack.enter_context(spool)))
+                    files[-1].content.write(chunk)
+            except (ValueError, OSError) as error:
+                raise InputError(f"frame {place} of {len(links)}: {error}") from None
+            lone = [File(file.content, moving=link.moving) for file in files[:1]]
+            groups.append(evenly_spaced(files, self.reader.video_frames) if files[1:] else lone)
+        return groups

@@ -6,7 +6,7 @@ from itertools import count
 from typing import Any
 
 from merge3d.errors import InputError
-from merge3d.media.reader import File
+from merge3d_server.api.forms import CaptureForm
 from merge3d_server.api.urls import Link
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -18,7 +18,7 @@ class Conversation:
     """Parts are rebuilt from the fields known here, so a client's `uuid` never becomes a key."""
 
     def __init__(self, messages: Iterable[Any], control_tokens: list[str]) -> None:
-        self.media: list[Link | File] = []
+        self.media: list[Link | CaptureForm] = []
         self._turns: list[tuple[dict[str, Any], list[str | None]]] = []  # None marks a medium
         texts = []
         for message in messages:
@@ -66,7 +66,7 @@ class Conversation:
             )
         url = part.get(_URL_FIELD[kind])
         url = url.get("url") if isinstance(url, Mapping) else url
-        if not isinstance(url, str | File):
+        if not isinstance(url, str | CaptureForm):
             raise InputError(f"frame {len(self.media) + 1} has no URL")
         self.media.append(Link(url, kind == "video_url") if isinstance(url, str) else url)
         return None

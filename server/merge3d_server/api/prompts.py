@@ -29,8 +29,8 @@ class Prompts:
     async def __call__(self, request: Any, messages: list[Any], **keywords: Any) -> Any:
         options, renderer, arrival = request.merge3d, self._renderer, time.time()
         conversation = await asyncio.to_thread(Conversation, messages, renderer.control_tokens)
-        parts = await self._intake.read(conversation.media)
-        turns = conversation.with_frames(list(map(len, parts)), options.frame_labels)
+        parts = await self._intake.read(conversation.media, options.keyframes)
+        turns = conversation.with_frames([len(part.frames) for part in parts], options.frame_labels)
         turns, (text,) = await self._preprocess(request, turns, **keywords)
         # `echo` repeats the last turn, and expects a string.
         turns = [t | {"content": "".join(p.get("text", "") for p in t["content"])} for t in turns]
@@ -38,13 +38,13 @@ class Prompts:
             return turns, [text]
 
         layout, ids = self._intake.layout, text["prompt_token_ids"]
-        scene = layout.scene([frame for part in parts for frame in part], options.fit)
+        scene = layout.scene([f for part in parts for f in part.frames.values()], options.fit)
         if (markers := ids.count(layout.frame_id)) != len(scene.views):
             raise InputError(
                 f"the prompt holds {markers} of the {len(scene.views)} frames: truncation cut some "
                 "off, or the model's chat template shows none in a message of their role"
             )
-        whole, key = layout.expand(ids, scene, renderer.tokenizer), merge_key(scene, options)
+        whole, key = layout.expand(ids, scene.grids, renderer.tokenizer), merge_key(scene, options)
 
         def prompt(kept: Tensor, rows: Tensor) -> dict[str, Any]:
             built = text | engine_input(whole, kept, rows.to(self._model.dtype), key)
@@ -56,7 +56,7 @@ class Prompts:
         count = kept_count(scene.tokens, options.retention)
         draft = prompt(torch.arange(count), torch.empty(0))
         request._visual_tokens = {"before": scene.tokens, "after": count}
-        request._frames = len(scene.views)
+        request._shown = parts
         if isinstance(request, TokenizeChatRequest):
             return turns, [draft]
         await self._check(request, draft, shift=whole.end - len(whole.ids) + scene.tokens - count)

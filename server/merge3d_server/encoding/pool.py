@@ -22,7 +22,7 @@ def merge_key(scene: Scene, options: Options) -> str:
     """Equal for requests that get the same tokens."""
     kept = kept_count(scene.tokens, options.retention)
     method = (options.method, options.seed) if kept < scene.tokens else None
-    return repr((scene.digests, options.encoder_retention, kept, method))
+    return repr((scene.key, options.encoder_retention, kept, method))
 
 
 class Pool:
@@ -42,22 +42,21 @@ class Pool:
         """Cancelling the task stops the work, unless another request shares it."""
         key = merge_key(scene, options)
         if merged := self._merged.get(key):
-            self.abandon(scene)
+            self._abandon(scene)
             return merged
         future = self._submit(Job(next(self._numbers), scene, options))
-        self.abandon(scene)  # only now, so that this job takes over a half-done encoding
+        self._abandon(scene)  # only now, so that this job takes over a half-done encoding
         merged = await asyncio.wrap_future(future)
         self._merged.put(key, merged, merged.nbytes)
         return merged
 
-    def prepare(self, scene: Scene, options: Options) -> None:
+    def prepare(self, scene: Scene, options: Options) -> Future[Merged] | None:
         """Start on a scene that will probably be asked about, if its encoder is idle."""
         job = Job(next(self._numbers), scene, options, background=True)
-        if not self._choose(job).jobs:
-            self._submit(job)
+        return None if self._choose(job).jobs else self._submit(job)
 
-    def abandon(self, scene: Scene) -> None:
-        """Stop preparing these frames: they are gone, or a request has said what it needs."""
+    def _abandon(self, scene: Scene) -> None:
+        """Stop preparing these frames: a request has said what it needs."""
         for worker in self.workers:
             for job, future in list(worker.jobs.values()):
                 if job.background and set(job.scene.digests) & set(scene.digests):

@@ -15,7 +15,8 @@ from typing import IO, Any
 import torch
 from setproctitle import setproctitle
 
-from merge3d.backbones import backbone_class
+from merge3d.backbones import family_of
+from merge3d.backbones.backbone import Backbone
 from merge3d.encoder import Encoder
 from merge3d.layers.weights import Weights, read_checkpoint
 from merge3d.rehearsal import gpu_bytes, rehearse
@@ -34,7 +35,7 @@ def main(link: socket.socket) -> None:
     if on_gpu := setup.device.type == "cuda":
         torch.cuda.set_device(setup.device)
     weights = Weights(read_checkpoint(setup.model, **setup.hub), setup.device, setup.dtype)
-    backbone = backbone_class(setup.config)(setup.config, weights)
+    backbone = Backbone(family_of(setup.config), setup.config, weights, **setup.parts)
     del weights  # unmaps the checkpoint
     if setup.compiled:
         backbone.compile()

@@ -45,9 +45,8 @@ class Queue:
         return len(self._tasks)
 
     def add(self, job: Job, arrival: float) -> None:
-        options = job.options
-        needs = options.retention < 1 or self._encoder.backbone.fuses, options.needs_3d_scores
-        key = job.scene.digests, options.encoder_retention, needs
+        options, guided = job.options, self._encoder.needs_geometry(job.scene, job.options)
+        key = job.scene.key, options.encoder_retention, guided, options.needs_3d_scores
         if key not in self._tasks:
             draft = self._encoder.draft(job.scene, options)
             work = FRAME_WORK * draft.unseen + (0 if draft.known else len(job.scene.views))

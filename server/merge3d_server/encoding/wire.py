@@ -21,6 +21,7 @@ class Setup:
     model: str
     hub: dict[str, Any]  # keywords for the download
     config: PreTrainedConfig
+    parts: dict[str, Any]  # keywords for the backbone
     device: torch.device
     dtype: torch.dtype
     threads: int  # at most

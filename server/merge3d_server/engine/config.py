@@ -37,7 +37,7 @@ class SceneConfig(VerifyAndUpdateConfig):
             (media.language_model_only, "--language-model-only", pixels),
             (media.limit_per_prompt, "--limit-mm-per-prompt", "use --max-frames"),
             (media.media_io_kwargs, "--media-io-kwargs", "use --video-frames"),
-            (media.mm_processor_kwargs, "--mm-processor-kwargs", "each model has one frame size"),
+            (media.mm_processor_kwargs, "--mm-processor-kwargs", "use --max-frame-tokens"),
             (media.video_pruning_rate, "--video-pruning-rate", "use --retention"),
             (
                 vllm_config.compilation_config.cudagraph_mm_encoder,

@@ -35,8 +35,8 @@ def use_fused_kernels(model: Any) -> None:
 
 
 def _norm(weight: Tensor, epsilon: float, x: Tensor, residual: Tensor | None = None) -> Any:
-    if residual is None:
-        return ir.ops.rms_norm.impls["vllm_c"].impl_fn(x, weight, epsilon)
+    if residual is None:  # Qwen3's queries and keys are slices, whose strides the kernel ignores
+        return ir.ops.rms_norm.impls["vllm_c"].impl_fn(x.contiguous(), weight, epsilon)
     return ir.ops.fused_add_rms_norm.impls["vllm_c"].impl_fn(x, residual, weight, epsilon)
 
 
@@ -47,14 +47,18 @@ class Replay:
         self._forward = forward
         self._steps: dict[int, _Step] = {}
 
-    def __call__(self, ids: None, positions: Tensor, earlier: None, rows: Tensor) -> Tensor:
+    def __call__(
+        self, ids: None, positions: Tensor, earlier: None, rows: Tensor, **fixed: Any
+    ) -> Tensor:
+        """Tensors in `fixed` must keep their address from step to step."""
+        forward = partial(self._forward, **fixed)
         layers = get_forward_context().attn_metadata or {}
         metadata, *others = {id(each): each for each in layers.values()}.values() or [None]
         if others or not metadata or metadata.max_query_len > 1 or len(rows) > MAX_STREAMS:
-            return self._forward(ids, positions, earlier, rows)
+            return forward(ids, positions, earlier, rows)
         if step := self._steps.get(len(rows)):
             return step(positions, rows, metadata)
-        self._steps[len(rows)] = step = _Step(self._forward, positions, rows, metadata)
+        self._steps[len(rows)] = step = _Step(forward, positions, rows, metadata)
         return step.output.clone()
 
 

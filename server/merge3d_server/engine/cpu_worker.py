@@ -19,7 +19,8 @@ class Worker(CPUWorker):
             use_fused_kernels(runner.model)
             # These act in Python, or choose their kernels anew, at every step.
             unrecordable = config.lora_config, config.kv_transfer_config, config.quant_config
-            if self.parallel_config.world_size == 1 and not any(unrecordable):
+            alone = self.parallel_config.world_size == 1
+            if alone and not (any(unrecordable) or self.model_config.is_moe):
                 body = runner.model.language_model.model
                 body.forward = Replay(body.forward)
         if not get_pp_group().is_first_rank:

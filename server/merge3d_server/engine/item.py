@@ -24,6 +24,7 @@ from vllm.multimodal.inputs import (
 from vllm.multimodal.processing import BaseMultiModalProcessor, BaseProcessingInfo
 from vllm.v1.request import Request
 
+from merge3d.backbones.backbone import depths
 from merge3d.prompt import Prompt
 
 
@@ -88,8 +89,9 @@ class SceneProcessor(BaseMultiModalProcessor):
     def get_dummy_mm_inputs(self, mm_counts: Any, **_: Any) -> Any:
         model = self.info.ctx.model_config
         kept = torch.arange(model.max_model_len)
-        rows = torch.zeros(len(kept), model.get_hidden_size(), dtype=model.dtype)
-        return engine_input(Prompt.expand(kept[:1], 0, kept.expand(3, -1)), kept, rows, "largest")
+        width = model.get_hidden_size() * (1 + depths(model.hf_config))
+        rows = torch.zeros(len(kept), width, dtype=model.dtype)
+        return engine_input(Prompt.expand(kept[:1], 0, [kept.expand(3, -1)]), kept, rows, "largest")
 
     def _get_mm_fields_config(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError("frames must be sent as parts of chat messages")

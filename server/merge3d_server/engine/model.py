@@ -2,48 +2,88 @@
 
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
-from typing import Any
+from importlib import import_module
+from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
+from vllm.distributed import get_pp_group
 from vllm.model_executor.models.interfaces import SupportsMRoPE, SupportsMultiModal, SupportsPP
-from vllm.model_executor.models.utils import init_vllm_registered_model, maybe_prefix
+from vllm.model_executor.models.utils import (
+    WeightsMapper,
+    _merge_multimodal_embeddings,
+    init_vllm_registered_model,
+    maybe_prefix,
+)
 from vllm.multimodal import MULTIMODAL_REGISTRY
+from vllm.sequence import IntermediateTensors
 
-from merge3d.backbones import backbone_class
+from merge3d.backbones import family_of
+from merge3d.backbones.backbone import depths
 from merge3d.errors import CheckpointError
 from merge3d_server.engine.item import SceneInfo, SceneProcessor, prompt_positions
+
+_BODY = "language_model.model."
+# vLLM's variants that add a tower's deep features to their first layers.
+_DEEP = {
+    "Qwen3ForCausalLM": ("qwen3_vl", "Qwen3LLMForCausalLM"),
+    "Qwen3MoeForCausalLM": ("qwen3_vl_moe", "Qwen3MoeLLMForCausalLM"),
+}
 
 
 @MULTIMODAL_REGISTRY.register_processor(SceneProcessor, info=SceneInfo, dummy_inputs=lambda _: None)
 class SceneModel(nn.Module, SupportsMultiModal, SupportsMRoPE, SupportsPP):
     _mark_language_model: Any  # from SupportsMultiModal
+    # vLLM's loaders of quantised checkpoints read these two.
+    packed_modules_mapping: ClassVar = {
+        "qkv_proj": ["q_proj", "k_proj", "v_proj"],
+        "gate_up_proj": ["gate_proj", "up_proj"],
+    }
+    hf_to_vllm_mapper = WeightsMapper(
+        orig_to_new_prefix={
+            "model.text_model.": _BODY,
+            "model.language_model.": _BODY,
+            **{f"model.{part}": _BODY + part for part in ("layers.", "embed_tokens", "norm")},
+            "lm_head.": "language_model.lm_head.",
+        }
+    )
 
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         super().__init__()
-        self.config = vllm_config.model_config.hf_config
-        architecture, self._prefix = backbone_class(self.config).language
+        self.config, self._quantised = vllm_config.model_config.hf_config, vllm_config.quant_config
+        language, prefix = family_of(self.config).language, maybe_prefix(prefix, "language_model")
         text = deepcopy(self.config.get_text_config())
         self._one_axis = text.rope_parameters.pop("one_axis", False)
         if self._one_axis:
             del text.rope_parameters["mrope_section"]
         self._last_position = text.max_position_embeddings - 1
         with self._mark_language_model(vllm_config):
-            self.language_model = init_vllm_registered_model(
-                vllm_config,
-                prefix=maybe_prefix(prefix, "language_model"),
-                hf_config=text,
-                architectures=[architecture],
-            )
+            if language in _DEEP:
+                file, name = _DEEP[language]
+                build = getattr(import_module(f"vllm.model_executor.models.{file}"), name)
+                own = vllm_config.with_hf_config(text, architectures=[language])
+                self.language_model = build(vllm_config=own, prefix=prefix)
+            else:
+                self.language_model = init_vllm_registered_model(
+                    vllm_config, prefix=prefix, hf_config=text, architectures=[language]
+                )
         self.make_empty_intermediate_tensors = self.language_model.make_empty_intermediate_tensors
 
+        # A step's deep features. CUDA graphs need them to stay at one address.
+        count = depths(self.config) if get_pp_group().is_first_rank else 0
+        if self.language_model.model.end_layer < count:
+            raise ValueError(f"the pipeline's first stage needs {count} layers or more")
+        most = vllm_config.scheduler_config.max_num_batched_tokens
+        self._deep = torch.zeros(count, most, text.hidden_size)
+
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
-        lacking = set(self._language_tensors())
+        lacking = set() if self._quantised else set(self._language_tensors())
 
         def language() -> Iterator[tuple[str, Tensor]]:
-            for name, tensor in weights:
-                lacking.discard(name)
-                if name.startswith((self._prefix, "lm_head.")):
-                    yield name.replace(self._prefix, "model.", 1), tensor
+            for name, tensor in self.hf_to_vllm_mapper.apply(weights):
+                if name.startswith("language_model."):
+                    lacking.discard(name := name.removeprefix("language_model."))
+                    yield name, tensor
 
         loaded = self.language_model.load_weights(language())
         if lacking:
@@ -52,14 +92,24 @@ class SceneModel(nn.Module, SupportsMultiModal, SupportsMRoPE, SupportsPP):
 
     def _language_tensors(self) -> Iterator[str]:
         """The checkpoint's names. vLLM counts a packed q, k and v as loaded once any part is."""
-        packed = self.language_model.packed_modules_mapping
+        packed = self.packed_modules_mapping
         for name, _ in self.language_model.named_parameters():
-            *path, module, leaf = name.replace("model.", self._prefix, 1).split(".")
-            if leaf in ("weight", "bias"):
+            *path, module, leaf = name.split(".")
+            if leaf in ("weight", "bias") and "experts" not in name:
                 yield from (".".join([*path, part, leaf]) for part in packed.get(module, [module]))
 
     def embed_multimodal(self, scene_rows: Iterable[Tensor], **_: Any) -> list[Tensor]:
         return list(scene_rows)
+
+    def embed_input_ids(
+        self, input_ids: Tensor, multimodal_embeddings: Any = None, *, is_multimodal: Any = None
+    ) -> Tensor:
+        rows, width = multimodal_embeddings or [], self._deep.shape[2]
+        for depth, deep in enumerate(self._deep if rows else (), 1):
+            own = [each[:, depth * width : (depth + 1) * width] for each in rows]
+            _merge_multimodal_embeddings(deep[: len(input_ids)], own, is_multimodal)
+        first = [each[:, :width] for each in rows]
+        return super().embed_input_ids(input_ids, first, is_multimodal=is_multimodal)
 
     def get_mrope_input_positions(
         self, input_tokens: list[int], mm_features: list[Any]
@@ -77,7 +127,13 @@ class SceneModel(nn.Module, SupportsMultiModal, SupportsMRoPE, SupportsPP):
         if self._one_axis:
             # Speculated tokens may lie past the last position. They are never part of an answer.
             positions = positions[0].clamp_(max=self._last_position)
-        return self.language_model.model(input_ids, positions, intermediate_tensors, inputs_embeds)
+        inputs = input_ids, positions, intermediate_tensors, inputs_embeds
+        if not len(deep := self._deep[:, : positions.shape[-1]]):
+            return self.language_model.model(*inputs)
+        added = IntermediateTensors({f"deepstack_input_embeds_{i}": x for i, x in enumerate(deep)})
+        hidden = self.language_model.model(*inputs, deepstack_input_embeds=added)
+        deep.zero_()
+        return hidden
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         return self.language_model.compute_logits(hidden_states)

@@ -1,0 +1,177 @@
+"""`merge3d ask` and `merge3d scenes`: answers go to stdout, and all else to stderr."""
+
+import json
+import re
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from tqdm import tqdm
+
+from merge3d.errors import InputError
+from merge3d.markdown import table
+from merge3d.options import Options
+from merge3d_client.address import no_server
+from merge3d_client.once import Once
+from merge3d_client.upload import Progress, Upload
+
+
+@contextmanager
+def connect(args: Namespace) -> Iterator[Any]:
+    """A client whose failures are `OSError`s of one line."""
+    import openai
+
+    from merge3d_client.client import Client
+
+    try:
+        yield Client(args.url, args.api_key)
+    except openai.APIConnectionError:
+        raise no_server(args.url) from None
+    except openai.APIError as error:
+        raise OSError(_reason(error)) from None
+
+
+def ask(args: Namespace) -> None:
+    options = _options(args)
+    sampling = {"max_tokens": args.max_tokens, "temperature": args.temperature}
+    stored = args.paths[0].removeprefix("scene:") if args.paths[0].startswith("scene:") else None
+    if stored is not None and args.paths[1:]:
+        raise InputError("a stored scene stands alone: add frames with `merge3d scenes add`")
+    if args.question is None:
+        return _converse(args, stored, options | sampling)
+    start = time.perf_counter()
+    with _progress() as progress:
+        scene = Upload(args.paths, progress) if stored is None else stored
+        answer = Once(args.url, args.api_key, scene, args.question, options, **sampling)
+        _print(answer, start, args.json)
+
+
+def add(args: Namespace) -> None:
+    import openai
+
+    with connect(args) as client, _progress() as progress:
+        try:
+            scene = client.open(args.name)
+        except openai.NotFoundError:
+            scene = client.store(args.name, args.paths, progress=progress)
+        else:
+            scene.append(args.paths, progress)
+        print(f"{scene.name}: {scene.frames} frames, of which {len(scene.keyframes())} are shown")
+
+
+def listing(args: Namespace) -> None:
+    with connect(args) as client:
+        scenes = client.scenes()
+    rows = [{key: scene[key] for key in ("name", "frames", "id")} for scene in scenes]
+    print(
+        json.dumps(scenes) if args.json else table(rows) if rows else "There are no named scenes."
+    )
+
+
+def show(args: Namespace) -> None:
+    with connect(args) as client:
+        scene = client.open(args.name)
+        keyframes = scene.keyframes(**_options(args))
+    if args.json:
+        facts = {name: getattr(scene, name) for name in ("id", "name", "frames", "visual_tokens")}
+        return print(json.dumps(facts | {"keyframes": [frame._asdict() for frame in keyframes]}))
+    print(f"{scene.name or scene.id}: {scene.frames} frames, of which {len(keyframes)} are shown")
+    for number, frame in enumerate(keyframes):
+        print(_plain(f"Frame-{number} is {frame} (index {frame.index})"))
+
+
+def delete(args: Namespace) -> None:
+    with connect(args) as client:
+        client.open(args.name).delete()
+
+
+def _converse(args: Namespace, stored: str | None, keywords: dict[str, Any]) -> None:
+    import openai
+
+    with connect(args) as client:
+        with _progress() as progress:
+            scene = client.scene(args.paths, progress) if stored is None else client.open(stored)
+            scene.upload()
+        conversation, typed = scene.conversation(**keywords), sys.stdin.isatty()
+        if typed:
+            with suppress(ImportError):
+                import readline  # noqa: F401  # line editing and history
+            _note(f"{scene.frames} frames. Ctrl-C stops an answer, and Ctrl-D ends.")
+        try:
+            while True:
+                if not (question := input("> " * (typed and sys.stdout.isatty())).strip()):
+                    continue
+                try:
+                    start = time.perf_counter()
+                    _print(conversation.ask(question), start, args.json)
+                except (KeyboardInterrupt, openai.BadRequestError) as error:
+                    if not typed:
+                        raise
+                    _note(f"\n{_reason(error) or 'Stopped.'}")
+        except EOFError:
+            pass
+        finally:
+            if stored is None:
+                scene.delete()
+
+
+def _print(answer: Any, start: float, as_json: bool) -> None:
+    first = None
+    for piece in answer:
+        if not as_json:
+            piece = _plain(piece) if sys.stdout.isatty() else piece
+            print(piece if first else piece.lstrip(), end="", flush=True)
+        first = first or time.perf_counter()
+    end, keyframes = time.perf_counter(), answer.keyframes
+    waited, total = (first or end) - start, end - start
+    if as_json:
+        names = "finish_reason", "frames", "visual_tokens", "kept_tokens"
+        facts = {"answer": answer.text.strip()} | {name: getattr(answer, name) for name in names}
+        facts |= {"first_token_seconds": round(waited, 3), "total_seconds": round(total, 3)}
+        return print(
+            json.dumps(facts | {"keyframes": [f._asdict() for f in keyframes]}), flush=True
+        )
+    print(flush=True)
+    named = re.findall(r'\bframe"?[-: ]+(\d{1,4})\b', answer.text, re.IGNORECASE)
+    for number in sorted(set(map(int, named)) & set(range(len(keyframes)))):
+        _note(f"Frame-{number} is {keyframes[number]}")
+    some = f"{len(keyframes)} of " * (len(keyframes) < answer.frames)
+    cut = "; cut off at --max-tokens" if answer.finish_reason == "length" else ""
+    _note(
+        f"{some}{answer.frames} frames, {answer.visual_tokens} -> {answer.kept_tokens} visual "
+        f"tokens; first token {waited:.2f} s, total {total:.2f} s{cut}"
+    )
+
+
+@contextmanager
+def _progress() -> Iterator[Progress]:
+    with tqdm(desc="Uploading", unit="B", unit_scale=True, delay=1, leave=False) as bar:
+
+        def progress(sent: int, total: int) -> None:
+            bar.total = total
+            bar.update(sent - bar.n)
+            if sent == total:
+                bar.close()
+
+        yield progress
+
+
+def _options(args: Namespace) -> dict[str, Any]:
+    return Options.parse({k: v for k, v in vars(args).items() if k in Options.model_fields}).given()
+
+
+def _reason(error: BaseException) -> str:
+    body = getattr(error, "body", None)
+    return body["message"] if isinstance(body, dict) else str(error)
+
+
+def _note(text: str) -> None:
+    print(_plain(text), file=sys.stderr)
+
+
+def _plain(text: str) -> str:
+    """A file's name or a model's answer must not drive the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)

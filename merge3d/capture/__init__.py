@@ -1,0 +1,1 @@
+"""Captures: depth, cameras, their folder formats, keyframes and world coordinates."""

@@ -1,0 +1,60 @@
+"""The multipart fields that bring a capture."""
+
+from collections.abc import Callable
+from typing import IO, Any
+
+from fastapi import Request, UploadFile
+from fastapi.routing import APIRoute
+from pydantic import BaseModel, ConfigDict, Field
+
+from merge3d.capture.cameras import Camera, check_count, parse_cameras
+from merge3d.errors import InputError
+from merge3d.media.reader import File
+from merge3d_server.settings import MB
+
+CAMERAS_BYTES = 8 * MB
+
+
+class CaptureForm(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    frames: list[UploadFile] = Field(min_length=1, description="Images in order, or one video.")
+    depths: list[UploadFile] = Field(default=[], description="One 16-bit PNG for each frame.")
+    cameras: UploadFile | str | None = Field(
+        default=None,
+        description="With depths: JSON with fx, fy, cx, cy, camera_to_world and depth_scale.",
+    )
+
+    def files(self) -> list[File]:
+        return [File(f.file, f.filename or "", len(self.frames) == 1) for f in self.frames]
+
+    def ranges(self) -> list[tuple[IO[bytes], Camera]]:
+        """Each frame's depth image and camera."""
+        if not (self.depths and self.cameras):
+            if self.depths or self.cameras:
+                raise InputError("depths and cameras go together: send both, or neither")
+            return []
+        names, sent = [frame.filename or "" for frame in self.frames], self.cameras
+        check_count("depths", len(self.depths), names)
+        text = sent if isinstance(sent, str) else sent.file.read(CAMERAS_BYTES + 1)
+        if len(text) > CAMERAS_BYTES:
+            raise InputError(f"cameras is too large; the limit is {CAMERAS_BYTES // MB} MB")
+        return list(zip((d.file for d in self.depths), parse_cameras(text, names), strict=True))
+
+
+class FormRoute(APIRoute):
+    """Starlette's own limits, 1,000 files and 1 MB of text, are too low for a long capture."""
+
+    def get_route_handler(self) -> Callable[..., Any]:
+        handler = super().get_route_handler()
+
+        async def handle(request: Request) -> Any:
+            return await handler(_LongRequest(request.scope, request.receive))
+
+        return handle
+
+
+class _LongRequest(Request):
+    def form(self, **_: Any) -> Any:
+        files = 2 * self.app.state.intake.reader.most_frames + 2
+        return super().form(max_files=files, max_fields=64, max_part_size=CAMERAS_BYTES)

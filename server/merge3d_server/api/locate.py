@@ -1,0 +1,65 @@
+"""From a place in a stored frame to metres in the world."""
+
+from typing import Annotated, Literal
+
+import numpy as np
+from fastapi import APIRouter, Request
+from pydantic import BaseModel, ConfigDict, Field
+
+from merge3d.capture.locate import locate_box, locate_box_3d, locate_pixel
+from merge3d.errors import InputError
+from merge3d_server.api.errors import ERRORS
+from merge3d_server.api.scenes import SceneId, shot_of
+
+router = APIRouter(prefix="/v1/scenes", responses=ERRORS)
+Number = Annotated[float, Field(strict=True, gt=-1e9, lt=1e9)]
+
+
+class Target(BaseModel):
+    """One of `pixel`, `bbox_2d` and `bbox_3d`."""
+
+    model_config = ConfigDict(
+        extra="forbid", json_schema_extra={"examples": [{"frame": 0, "pixel": [20, 10]}]}
+    )
+
+    frame: int = Field(strict=True, description="An index in the scene.")
+    pixel: tuple[Number, Number] | None = None
+    bbox_2d: tuple[Number, Number, Number, Number] | None = None
+    bbox_3d: list[Number] | None = Field(
+        default=None, max_length=9, description="Centre, size and angles, in that frame's camera."
+    )
+    units: Literal["pixels", "model", "shares"] = Field(
+        default="pixels",
+        description="Of 2D values: the frame's pixels as sent, the numbers that the model answers "
+        "with, or shares of the upright frame's width and height.",
+    )
+
+
+class Place(BaseModel):
+    point: list[float] = Field(description="In world metres.")
+    bbox_3d: list[float] | None = Field(default=None, description="For a box: in the world.")
+    surface: list[float] | None = Field(
+        default=None, description="For a 3D box: the point that was measured in its direction."
+    )
+
+
+@router.post("/{scene_id}/locate", response_model_exclude_none=True)
+def locate(scene_id: SceneId, target: Target, request: Request) -> Place:
+    """Where a pixel or a box lies in the world, by the frame's depth and pose."""
+    intake, flat = request.app.state.intake, target.pixel or target.bbox_2d
+    if [target.pixel, target.bbox_2d, target.bbox_3d].count(None) != 2:
+        raise InputError("send one of pixel, bbox_2d and bbox_3d")
+    shot = shot_of(intake.scenes.get(scene_id), target.frame, 400)
+    try:
+        depth = shot.measured()
+        if not flat:
+            if len(box := target.bbox_3d or []) not in (6, 9):
+                raise InputError("bbox_3d must have 9 numbers, or 6 with no angles")
+            return Place(**locate_box_3d(depth, box))
+        values = np.reshape(flat, (-1, 2))
+        if target.units != "pixels":
+            whole = intake.layout.box_units(shot.size) if target.units == "model" else 1
+            values = np.stack(depth.pixels(*(values / whole).clip(0, 1).T), axis=1)
+        return Place(**(locate_pixel if target.pixel else locate_box)(depth, [*values.flat]))
+    except InputError as error:
+        raise InputError(f"frame {target.frame}: {error}") from None

@@ -1,0 +1,37 @@
+"""What the server offers: its model at a few ratios, and its limits."""
+
+from typing import Any
+
+from fastapi import APIRouter, Request
+from pydantic import Field
+
+from merge3d.media.limits import Limits
+from merge3d.options import METHODS
+from merge3d_server.api.errors import ERRORS
+
+router = APIRouter(prefix="/v1", responses=ERRORS)
+RATIOS = 0.5, 0.3, 0.1
+
+
+class Offer(Limits):
+    max_body_mb: int
+    methods: list[str] = Field(description="The default comes first.")
+    box: str = Field(description="How the model says where something is: bbox_2d or bbox_3d.")
+
+
+@router.get("/models")
+async def models(request: Request) -> Any:
+    """OpenAI's list. The names `NAME@ratio` are for front ends that can only choose a model."""
+    listed = await request.app.state.openai_serving_models.show_available_models()
+    plain = listed.data[0]
+    listed.data += [plain.model_copy(update={"id": f"{plain.id}@{ratio}"}) for ratio in RATIOS]
+    return listed.model_dump()
+
+
+@router.get("/limits")
+async def limits(request: Request) -> Offer:
+    """What a client can check before it uploads."""
+    intake = request.app.state.intake
+    values = intake.settings.model_dump() | {"max_scene_frames": intake.reader.most_frames}
+    methods = list(dict.fromkeys([intake.settings.defaults.method, *METHODS]))
+    return Offer(**values, methods=methods, box=intake.layout.box)

@@ -1,0 +1,229 @@
+"""Qwen3-VL and Qwen2.5-VL over HTTP, against transformers on the same random checkpoints."""
+
+import io
+import json
+import math
+
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from merge3d.encoder import Encoder
+from merge3d.options import METHODS, Options
+from merge3d_client import Client
+from tests.support import captures, naive
+from tests.support.calls import (
+    QUESTION,
+    assert_logprobs,
+    chat,
+    picture,
+    post_chat,
+    sdk,
+    store,
+    tokens,
+    user,
+)
+from tests.support.engines import engine
+from tests.support.qwen import write_qwen
+from tests.support.samples import encode
+from tests.support.servers import MERGE3D, Server
+
+SIZES = (320, 240), (200, 420), (500, 130)
+FRAMES = [encode(picture(seed, size)) for seed, size in enumerate(SIZES)]
+
+
+class Reference:
+    """transformers' own processor, tower and language model. Only the merge's signals are ours."""
+
+    def __init__(self, folder, **parts):
+        self.folder, self.processor = folder, AutoProcessor.from_pretrained(folder)
+        self.model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+        self.encoder = Encoder.load(str(folder), "cpu", **parts)
+
+    @torch.inference_mode()
+    def logprobs(self, items, answer, retention=1, deep=True, renumber=False):
+        images = [Image.open(io.BytesIO(item)) for item in items if isinstance(item, bytes)]
+        parts = [
+            {"type": "image"} if isinstance(x, bytes) else {"type": "text", "text": x}
+            for x in items
+        ]
+        text = self.processor.apply_chat_template(
+            [{"role": "user", "content": parts}], add_generation_prompt=True
+        )
+        inputs, model = self.processor(text=text, images=images, return_tensors="pt"), self.model
+        ids = torch.cat([inputs.input_ids, torch.tensor([answer[:-1]])], dim=1)
+        visual, grids = ids == model.config.image_token_id, inputs.image_grid_thw
+        given = {"mm_token_type_ids": visual.int(), "image_grid_thw": grids}
+        if retention == 1:
+            logits = model(ids, pixel_values=inputs.pixel_values, **given).logits
+            return logits[0, -len(answer) :].log_softmax(-1)
+
+        seen = model.model.visual(inputs.pixel_values, grids)
+        levels = [seen.pooler_output, *seen.get("deepstack_features", ())]
+        layout = self.encoder.backbone.layout
+        scene = layout.scene([layout.prepare(image) for image in images])
+        s = self.encoder.signals(scene, Options(retention=retention))
+        guides = [x.double().numpy() for x in (s.score_2d, s.key_2d, s.features_3d)]
+        count = math.floor(retention * len(levels[0]))
+        merges = [naive.merge3d(level.double().numpy(), *guides, count) for level in levels]
+        first, *others = (torch.tensor(rows).float() for _, _, rows in merges)
+        places, stays = visual[0].nonzero()[merges[0][0], 0], ~visual[0]
+        rows = model.get_input_embeddings()(ids)
+        rows[0, places], stays[places] = first, True
+        positions = model.model.get_rope_index(ids, **given)[0][..., stays]
+        more = {"visual_pos_masks": visual[:, stays], "deepstack_visual_embeds": others}
+        hidden = model.model.language_model(
+            inputs_embeds=rows[:, stays],
+            position_ids=torch.arange(stays.sum()).expand(3, 1, -1) if renumber else positions,
+            attention_mask=torch.ones(1, int(stays.sum())),
+            **more if others and deep else {},
+        ).last_hidden_state
+        return model.lm_head(hidden[0, -len(answer) :]).log_softmax(-1)
+
+    def check(self, server, items, retention=1, tolerance=1e-3, **faults):
+        answer = chat(server, [user(*items)], retention=retention, method="merge3d")
+        assert_logprobs(
+            answer, self.logprobs(items, tokens(answer), retention, **faults), tolerance
+        )
+
+
+@pytest.fixture(scope="module", params=["qwen3_vl", "qwen2_5_vl"])
+def qwen(request, tmp_path_factory, tiny_path):
+    """Qwen3-VL with the default guide, and Qwen2.5-VL with a small VGGT in Meta's layout."""
+    folder, parts = write_qwen(tmp_path_factory.mktemp(request.param), request.param), {}
+    flags = ["--dtype", "float32", "--max-num-batched-tokens", 61, "--max-num-seqs", 8]
+    flags += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
+    if request.param == "qwen2_5_vl":
+        vggt, tensors = tmp_path_factory.mktemp("vggt"), load_file(tiny_path / "model.safetensors")
+        own = {k.partition(".vggt.")[2]: v for k, v in tensors.items() if ".vggt." in k}
+        save_file(own, vggt / "model.safetensors")
+        (vggt / "config.json").write_bytes((tiny_path / "config.json").read_bytes())
+        parts = {"geometry": "vggt", "geometry_model": str(vggt)}
+        flags += ["--geometry", "vggt", "--geometry-model", vggt]
+    with Server([MERGE3D, "serve", folder, *flags]) as server:
+        yield server, Reference(folder, **parts)
+        assert server.healthy(), server.log()[-9000:]
+
+
+def test_with_nothing_merged_it_equals_transformers(qwen):
+    server, reference = qwen
+    mixed = [*FRAMES, QUESTION]
+    for items in [FRAMES[0], "?"], mixed, ["See", FRAMES[1], " and ", FRAMES[0]]:
+        reference.check(server, items)
+    before = server.metrics()["vllm:prefix_cache_hits_total"]
+    for items in mixed, [*FRAMES, "Another question?"]:
+        reference.check(server, items)
+    assert server.metrics()["vllm:prefix_cache_hits_total"] - before > 400
+
+
+def test_merged_it_equals_a_naive_forward(qwen):
+    (server, reference), items = qwen, [FRAMES[0], "then", *FRAMES[1:], QUESTION]
+    reference.check(server, items, 0.25)
+    faults = [{"renumber": True}] + [{"deep": False}] * ("qwen3" in reference.folder.name)
+    for fault in faults:
+        with pytest.raises(AssertionError):
+            reference.check(server, items, 0.25, 0.01, **fault)
+
+
+def test_every_method_and_budget_on_mixed_grids(qwen):
+    server, reference = qwen
+    scene = store(server, *FRAMES, FRAMES[0])
+    route = f"/v1/scenes/{scene['id']}/merge"
+    for method in METHODS:
+        options = {"method": method, "retention": 0.25, "encoder_retention": 0.4}
+        merge = server.http.get(route, params=options).json()
+        assert len(merge["kept"]) == scene["visual_tokens"] // 4
+        assert post_chat(server, *FRAMES, FRAMES[0], "?", **options).status_code == 200
+    grids = reference.processor.image_processor([picture(0, s) for s in SIZES]).image_grid_thw
+    assert merge["grids"][:3] == (torch.as_tensor(grids)[:, 1:] // 2).tolist()
+    sheet = Image.open(io.BytesIO(server.http.get(f"{route}.png?retention=0.25").content))
+    assert sheet.size == (40 * merge["columns"], 40 * merge["rows"])
+
+
+def test_a_budget_stays_near_the_exact_tokens(qwen, tmp_path):
+    encoder, path = qwen[1].encoder, tmp_path / "view.png"
+    captures.views(320, 240)[0].image.save(path)
+    exact, fine, coarse = (encoder(path, encoder_retention=r).tokens for r in (1, 0.9, 0.25))
+    assert 0 < (fine - exact).norm() < (coarse - exact).norm() < exact.norm()
+
+
+@pytest.mark.parametrize("size", [(4032, 3024), (3024, 4032), (1, 1), (30000, 1), (9, 5000)])
+def test_a_frames_tokens_are_capped(qwen, size):
+    assert 0 < store(qwen[0], encode(Image.new("RGB", size), "JPEG"))["visual_tokens"] <= 512
+
+
+def test_boxes_are_located_in_the_models_own_units(qwen):
+    (server, reference), shot = qwen, captures.measure(-0.6, 480, 360)
+    lens = shot.intrinsics | {"camera_to_world": shot.pose}
+    scene = Client(server.url).scene(shot.image, depths=shot.depth, cameras=lens)
+    whole = (1000, 1000) if "qwen3" in reference.folder.name else (476, 364)
+    u, v = captures.project(shot, captures.DOOR)
+    box = [
+        (u + 0.5 + d) / 480 * whole[0] if x else (v + 0.5 + d) / 360 * whole[1]
+        for d in (-5, 5)
+        for x in (1, 0)
+    ]
+    assert math.dist(scene.locate(0, bbox_2d=box, units="model").point, captures.DOOR) < 0.02
+
+
+def test_tools_and_structured_output(qwen):
+    server, side = qwen[0], {"type": "object", "properties": {"side": {"enum": ["left", "right"]}}}
+    side |= {"required": ["side"], "additionalProperties": False}
+    asked = {"model": server.model, "messages": [user(*FRAMES, "?")], "max_tokens": 60}
+    blanks = server.http.post("/tokenize", json={"prompt": " \n\t\r"}).json()["tokens"]
+    asked |= {"logit_bias": dict.fromkeys(blanks, -50), "temperature": 0}  # a random model dawdles
+    create, merged = sdk(server).chat.completions.create, {"merge3d": {"retention": 0.2}}
+    tool = {"type": "function", "function": {"name": "turn", "parameters": side, "strict": True}}
+    called = create(**asked, tools=[tool], tool_choice=tool, extra_body=merged).choices[0].message
+    shape = {"type": "json_schema", "json_schema": {"name": "side", "schema": side}}
+    said = create(**asked, response_format=shape, extra_body=merged).choices[0].message
+    for text in called.tool_calls[0].function.arguments, said.content:
+        assert json.loads(text)["side"] in ("left", "right")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["V2 runner, async scheduling", "compiled", "pipeline parallel"])
+def test_qwen3_in_each_engine_mode(tmp_path, mode):
+    with engine(write_qwen(tmp_path, "qwen3_vl"), mode) as server:
+        for retention in (1, 0.25):
+            Reference(tmp_path).check(server, [*FRAMES[:2], "?"], retention)
+
+
+@pytest.mark.slow
+def test_a_mixture_of_experts(tmp_path):
+    with engine(write_qwen(tmp_path, "qwen3_vl_moe"), "eager") as server:
+        for retention in (1, 0.25):
+            Reference(tmp_path).check(server, [*FRAMES[:2], "?"], retention)
+
+
+@pytest.mark.slow
+def test_a_quantised_language_model(tmp_path):
+    """Int8 in the compressed-tensors format, which vLLM can also run on a CPU."""
+    reference = Reference(write_qwen(tmp_path, "qwen3_vl"))
+    tensors = {k: v.clone() for k, v in load_file(tmp_path / "model.safetensors").items()}
+    for name in [name for name in tensors if "language_model" in name and "_proj" in name]:
+        tensors[f"{name}_scale"] = scale = tensors[name].abs().amax(1, keepdim=True) / 127
+        tensors[name] = (tensors[name] / scale).round().to(torch.int8)
+    save_file(tensors, tmp_path / "int8")
+    (tmp_path / "int8").replace(tmp_path / "model.safetensors")
+    bits = {"num_bits": 8, "type": "int", "symmetric": True}
+    group = {"targets": ["Linear"], "weights": bits | {"strategy": "channel"}}
+    group["input_activations"] = bits | {"strategy": "token", "dynamic": True}
+    scheme = {"quant_method": "compressed-tensors", "format": "int-quantized"}
+    scheme |= {"config_groups": {"all": group}, "ignore": ["lm_head", "re:.*visual.*"]}
+    config = json.loads((tmp_path / "config.json").read_text()) | {"quantization_config": scheme}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with engine(tmp_path, "eager") as server:
+        reference.check(server, [*FRAMES[:2], "?"], 0.25, tolerance=0.5)
+
+
+@pytest.mark.slow
+def test_the_2b_models_real_dimensions(tmp_path):
+    command = [MERGE3D, "serve", write_qwen(tmp_path, "2B"), "--max-frames", 4]
+    frames = [encode(picture(seed, (640, 480))) for seed in range(4)]
+    with Server([*command, "--max-model-len", 2048, "--kv-cache-memory-bytes", "600M"]) as server:
+        answer = chat(server, [user(*frames, "?")], retention=0.5, encoder_retention=0.375)
+    assert 600 < answer.usage.prompt_tokens < 660 and len(tokens(answer)) == 4
+    assert all(math.isfinite(step.logprob) for step in answer.choices[0].logprobs.content)
