@@ -4,43 +4,35 @@ python -m benchmarks.budget FOLDER[:START[:STRIDE]]...
 """
 
 from argparse import ArgumentParser
-from pathlib import Path
 from statistics import mean
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
-from benchmarks.language import Judge, Language
-from merge3d.backbones import CPU_MODEL
-from merge3d.encoder import Encoder
+from benchmarks.fidelity import views_of
+from benchmarks.language import Judge, load
 from merge3d.markdown import table
-from merge3d.media.files import evenly_spaced, scene_files
+from merge3d.media.files import evenly_spaced
 
-FRAMES, FEWER = 16, 7
+FEWER = 7
 BUDGET: dict[str, Any] = {"encoder_retention": 0.375}
 SETTINGS = {
     "encoder_retention 0.375": BUDGET,
     "with merge3d-plus at 0.3": BUDGET | {"retention": 0.3, "method": "merge3d-plus"},
-    "with merge3d at 0.3": BUDGET | {"retention": 0.3},
+    "with merge3d at 0.3": BUDGET | {"retention": 0.3, "method": "merge3d"},
 }
-
-
-def frames_of(scene: str) -> list[Path]:
-    folder, start, stride = [*scene.split(":"), "", ""][:3]
-    return scene_files(folder)[int(start or 0) :: int(stride or 1)][:FRAMES]
 
 
 @torch.inference_mode()
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
-    parser.add_argument("scenes", nargs="+", help=f"the first {FRAMES} frames of each are taken")
+    parser.add_argument("scenes", nargs="+", help="the first 16 frames of each are taken")
     scenes = parser.parse_args().scenes
-    encoder = Encoder.load(CPU_MODEL, "cpu")
-    language = Language(CPU_MODEL, encoder.backbone.layout)
+    encoder, language = load()
     losses = {}
     for scene in tqdm(scenes):
-        frames = frames_of(scene)
+        frames = [view.picture for view in views_of(scene)]
         judge = Judge(language, encoder(frames))
         merges = {f"{FEWER} frames": encoder(evenly_spaced(frames, FEWER))}
         merges |= {name: encoder(frames, **options) for name, options in SETTINGS.items()}

@@ -69,6 +69,7 @@ def sections(args: Namespace, folder: Path) -> dict[str, Callable[[], Iterable[R
     return library | {
         "The server against the authors' code": partial(gpu_server.parity, folder / "parity"),
         "The server's speed": partial(gpu_server.speed, args, folder / "speed"),
+        "Qwen3-VL beside stock vLLM": partial(gpu_server.qwen_speed, args, folder / "qwen"),
     }
 
 

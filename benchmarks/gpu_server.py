@@ -7,6 +7,7 @@ from statistics import median
 
 import torch
 
+from benchmarks import qwen
 from benchmarks.interfaces import Chat, Request
 from benchmarks.vgllm import MODELS, Row
 from tests.support.calls import chat, logprobs
@@ -31,7 +32,9 @@ def parity(folder: Path) -> Iterator[Row]:
         with engine(folder, mode, dtype) as server:
             # In 16 bits a merge may keep other tokens, and an answer take another turn.
             error = max(first_token_error(server, case) for case in (FIRST if exact else "abcd"))
-            steps = torch.tensor(logprobs(chat(server, messages("a"), 8, retention=0.3)))
+            steps = torch.tensor(
+                logprobs(chat(server, messages("a"), 8, retention=0.3, method="merge3d"))
+            )
             graphs = "Graph capturing finished" in server.log()
         eager = steps if eager is None else eager
         drift = float((steps - eager).abs().max()) if exact else 0
@@ -45,6 +48,11 @@ def parity(folder: Path) -> Iterator[Row]:
             "passed": max(error, drift) < (FLOAT32_LIMIT if exact else SIXTEEN_BIT_LIMIT)
             and graphs == (gpu and mode != "eager"),
         }
+
+
+def qwen_speed(args: Namespace, folder: Path) -> Iterator[Row]:
+    size, frames = ("8B", 16) if args.size == "full" else ("qwen3_vl", args.frames)
+    return qwen.speed(folder, size, lambda count: unseen_files("PNG", count), frames, args.repeats)
 
 
 def speed(args: Namespace, folder: Path) -> Iterator[Row]:

@@ -21,11 +21,12 @@ from tests.support.servers import Server
 SLOTS, SLOT_TOKENS = 8, 4608
 
 
-def stock_vllm(dtype: str, flags: str) -> Server:
-    command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server"]
-    command += ["--model", CPU_MODEL, "--host", "127.0.0.1", "--dtype", dtype]
-    command += ["--mm-processor-kwargs", json.dumps({"do_image_splitting": False})]
-    command += ["--limit-mm-per-prompt", json.dumps({"image": 64}), *shlex.split(flags)]
+def stock_vllm(dtype: str, flags: str, model: object = CPU_MODEL) -> Server:
+    command: list[object] = [sys.executable, "-m", "vllm.entrypoints.openai.api_server"]
+    command += ["--model", model, "--host", "127.0.0.1", "--dtype", dtype]
+    if model == CPU_MODEL:
+        command += ["--mm-processor-kwargs", json.dumps({"do_image_splitting": False})]
+    command += ["--limit-mm-per-prompt", json.dumps({"image": 64, "video": 0}), *shlex.split(flags)]
     tuning = {} if torch.cuda.is_available() else cpu_environment()
     return Server(command, tuning | {"VLLM_PLUGINS": "", "VLLM_NO_USAGE_STATS": "1"}, timeout=1800)
 

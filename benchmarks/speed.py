@@ -19,11 +19,12 @@ import torch
 from benchmarks import peers
 from benchmarks.footage import Footage
 from benchmarks.interfaces import Ask, Chat, Client, Command, Request, Timing
-from benchmarks.language import Judge, Language
+from benchmarks.language import Judge
 from merge3d.backbones import CPU_MODEL
 from merge3d.encoder import Encoder
 from merge3d.markdown import table
 from merge3d.media.files import evenly_spaced
+from merge3d.tune.language import Language
 from merge3d_server.api.metrics import STAGES
 from merge3d_server.machine import cpu_dtype
 from tests.support.servers import MERGE3D, Server
@@ -144,7 +145,8 @@ class Bench:
 def with_losses(rows: list[Row], scenes: list[list[bytes]]) -> list[Row]:
     """Adds the mean KL from the exact model on all frames, in float32, to the lossy rows."""
     encoder = Encoder.load(CPU_MODEL, "cpu")
-    language, losses = Language(CPU_MODEL, encoder.backbone.layout), defaultdict(list)
+    language = Language(CPU_MODEL, encoder.backbone.layout, torch.device("cpu"))
+    losses = defaultdict(list)
     for scene in scenes:
         with tempfile.TemporaryDirectory() as folder:
             paths = Request(scene).save(Path(folder))

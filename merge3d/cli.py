@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from merge3d.errors import CheckpointError, InputError
-from merge3d.options import METHODS, Options
+from merge3d.options import METHODS, TUNED, Options
 from merge3d_client import terminal
 from merge3d_client.address import DEFAULT_URL
 
@@ -56,12 +56,25 @@ def _parser() -> ArgumentParser:
 
     compare = _command(commands, "eval", _evaluate, "compare methods on your data")
     compare.add_argument("folder", type=Path, help="scenes, and questions.jsonl")
-    compare.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    compare.add_argument("--methods", nargs="+", choices=[*METHODS, TUNED], help="default: all")
     compare.add_argument("--retentions", nargs="+", type=float, default=[0.3, 0.1, 0.05])
     compare.add_argument("--frames", type=int, default=32, help="most images taken from a folder")
     compare.add_argument("--max-tokens", type=int, default=32, help=DEFAULT)
-    compare.add_argument("--out", default="merge3d-eval", help="writes OUT.csv and OUT.png")
+    compare.add_argument("--out", default="merge3d-eval", help="writes OUT.csv, .jsonl and .png")
+    compare.add_argument("--instruction", default="", help="text that follows every question")
+    compare.add_argument("--cold-scenes", type=int, default=3, help=f"timed cold too; {DEFAULT}")
+    compare.add_argument("--fresh", action="store_true", help="reuse no answer from OUT.jsonl")
     _add_options(compare, "encoder_retention", "fit", "seed", "frame_labels")
+
+    tune = commands.add_parser("tune", help="train a merger on your own frames")
+    tune.set_defaults(run=_tune)
+    tune.add_argument("folder", type=Path, help="images, or folders, captures and videos")
+    tune.add_argument("--out", type=Path, required=True, metavar="FILE")
+    tune.add_argument("--model", help="default: as for `merge3d serve`")
+    tune.add_argument("--minutes", type=float, default=10, help=DEFAULT)
+    tune.add_argument("--frames", type=int, help="in a scene; default: 4 on a CPU, 16 on a GPU")
+    tune.add_argument("--geometry", choices=("dinov2", "vggt"), help="as for `merge3d serve`")
+    tune.add_argument("--geometry-model", help="as for `merge3d serve`")
     return parser
 
 
@@ -92,8 +105,16 @@ def _serve(argv: list[str]) -> None:
     serve(argv)
 
 
+def _tune(args: Namespace) -> None:
+    if not find_spec("av") or not find_spec("torch"):
+        sys.exit("merge3d: this install cannot run a model; add the `library` extra")
+    from merge3d.tune.command import tune
+
+    tune(args)
+
+
 def _evaluate(args: Namespace) -> None:
-    from merge3d_client import evaluate
+    from merge3d_client.evaluation.run import run
 
     with terminal.connect(args) as client:
-        evaluate.run(client, args)
+        run(client, args)

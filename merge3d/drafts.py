@@ -109,6 +109,9 @@ class Drafts:
         signals = Signals(
             fused, seen.score, seen.key, geometry.features, geometry.score, geometry.key
         )
+        if draft.retention < 1:
+            each = torch.tensor(shares).repeat_interleave(torch.tensor(scene.grids).prod(1))
+            signals = replace(signals, shares=to_device(each, backbone.device))
         self.cache.put((scene.digests, draft.retention), signals.to("cpu"), signals.nbytes)
         clock.flush()
         self.report("scenes_encoded", 1)

@@ -16,11 +16,14 @@ from pydantic import (
 
 from merge3d.errors import InputError
 
-Method = Literal["merge3d", "visionzip-2d", "visionzip-3d", "randomzip", "merge3d-plus"]
-METHODS: tuple[Method, ...] = get_args(Method)
+Method = Literal[
+    "merge3d", "visionzip-2d", "visionzip-3d", "randomzip", "merge3d-plus", "merge3d-tuned"
+]
+TUNED: Method = "merge3d-tuned"
+METHODS: tuple[Method, ...] = get_args(Method)[:-1]  # those that need no merger file
 _VALID = {
     "retention": "a number in (0, 1]",
-    "method": f"one of {', '.join(METHODS)}",
+    "method": f"one of {', '.join(get_args(Method))}",
     "encoder_retention": "a number in (0, 1]",
     "fit": "pad or crop",
     "seed": "a 64-bit integer",
@@ -37,7 +40,7 @@ class Options(BaseModel):
     retention: float = Field(
         default=1.0, gt=0, le=1, description="Share of visual tokens kept, in (0, 1]."
     )
-    method: Method = Field(default="merge3d", description="How tokens are chosen and merged.")
+    method: Method = Field(default="merge3d-plus", description="How tokens are chosen and merged.")
     encoder_retention: float = Field(
         default=1.0,
         gt=0,

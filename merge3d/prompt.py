@@ -2,10 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
+from transformers import ProcessorMixin
+
+
+def own_template(model: str, **hub: Any) -> Any:
+    """The processor's chat template, or None for the tokenizer's."""
+    return ProcessorMixin.get_processor_dict(model, **hub)[0].get("chat_template")
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ def test_the_plain_encoders_equal_the_authors(tiny_encoder):
 
 def test_the_literal_merge_equals_ours():
     signals = random_signals(200, 0, dtype=torch.float32)
-    ours = decide(signals, Options(retention=0.1)).apply(signals.fused)
+    ours = decide(signals, Options(retention=0.1, method="merge3d")).apply(signals.fused)
     torch.testing.assert_close(plain.merge(signals, 20), ours)
 
 

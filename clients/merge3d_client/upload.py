@@ -12,7 +12,7 @@ from typing import IO, Any, NamedTuple
 from PIL import ExifTags, Image
 
 from merge3d.capture.cameras import MILLIMETRES, check_count, checked, parse_cameras, to_json
-from merge3d.capture.formats import read_views
+from merge3d.capture.formats import View, read_views
 from merge3d.errors import InputError
 from merge3d.media.files import LazyFile, scene_files
 from merge3d.media.headers import orientation
@@ -45,8 +45,8 @@ class Upload:
         """A frame with no name of its own is numbered from `first`."""
         found: list[tuple[Part, Any, Any]] = []
         for item in _items(frames, ndim=3):
-            if isinstance(item, str | os.PathLike):
-                found += [(_file(v.picture), v.depth, v.camera) for v in read_views(item)]
+            if isinstance(item, str | os.PathLike | View):
+                found += [(_file(v.picture), v.depth, v.camera) for v in read_views([item])]
             else:
                 found.append((_part(item, f"frame-{first + len(found)}"), None, None))
         if not found:

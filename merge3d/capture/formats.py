@@ -2,10 +2,11 @@
 
 import json
 import math
+import os
 import re
 import warnings
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,7 +15,7 @@ from PIL import Image
 
 from merge3d.capture.cameras import MILLIMETRES, Camera, check_count, parse_cameras
 from merge3d.errors import InputError, InputWarning
-from merge3d.media.files import PathLike, as_paths, natural, scene_files
+from merge3d.media.files import PathLike, natural, scene_files
 
 T = TypeVar("T")
 TUM_INTRINSICS, TUM_SCALE = (525, 525, 319.5, 239.5), 1 / 5000  # as its authors recommend
@@ -29,13 +30,20 @@ class View:
     camera: Camera | None = None
 
 
-def read_views(paths: PathLike | Iterable[PathLike]) -> list[View]:
+Sources = PathLike | Iterable[PathLike | View]
+
+
+def read_views(sources: Sources) -> list[View]:
     """Files as given, each capture's views, and each other folder's images."""
     views: list[View] = []
-    for path in as_paths(paths):
+    for source in [sources] if isinstance(sources, str | os.PathLike) else sources:
+        if isinstance(source, View):
+            views.append(source)
+            continue
+        path = Path(source)
         path = path.parent if path.name in ("transforms.json", "cameras.json") else path
         try:
-            found = list(_capture(path)) if path.is_dir() else []
+            found = list(read(path)) if path.is_dir() and (read := _format(path)) else []
         except InputError:
             raise
         except (ValueError, LookupError, TypeError, AttributeError, ZeroDivisionError) as error:
@@ -48,16 +56,19 @@ def read_views(paths: PathLike | Iterable[PathLike]) -> list[View]:
     return views
 
 
-def _capture(folder: Path) -> Iterable[View]:
-    if (folder / "transforms.json").is_file():
-        return _nerfstudio(folder)
-    if (folder / "rgb.txt").is_file():
-        return _tum(folder)
-    if (folder / "color").is_dir():
-        return _scannet(folder)
-    if (folder / "frames").is_dir():
-        return _native(folder)
-    return _seven_scenes(folder) if any(folder.glob("[!.]*.pose.txt")) else ()
+def is_capture(folder: Path) -> bool:
+    return _format(folder) is not None
+
+
+def _format(folder: Path) -> Callable[[Path], Iterable[View]] | None:
+    marks = {
+        "transforms.json": _nerfstudio,
+        "rgb.txt": _tum,
+        "color/": _scannet,
+        "frames/": _native,
+    }
+    marks["[!.]*.pose.txt"] = _seven_scenes
+    return next((read for mark, read in marks.items() if any(folder.glob(mark))), None)
 
 
 def _native(folder: Path) -> Iterable[View]:

@@ -1,5 +1,8 @@
 """Matrix products through oneDNN on a CPU, where PyTorch's default can be half as fast."""
 
+from functools import cached_property
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -32,7 +35,28 @@ class PackedLinear(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.requires_grad:
+            return _Frozen.apply(x, self)
         return torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, *self._after)
+
+    @cached_property
+    def transposed(self) -> "PackedLinear":
+        linear = nn.Linear(1, 1, bias=False)
+        linear.weight = nn.Parameter(self._weight.to_dense().T.contiguous())
+        return PackedLinear(linear)
+
+
+class _Frozen(torch.autograd.Function):
+    """Passes a gradient back through a packed layer that has no GELU."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, layer: PackedLinear) -> Tensor:
+        context.layer = layer
+        return layer(x.detach())
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return context.layer.transposed(gradients[0].detach()), None
 
 
 def pack_linears(model: nn.Module, gelu: bool = False) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from hashlib import sha256
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -31,6 +32,12 @@ def read_checkpoint(model: str, **hub: Any) -> dict[str, Tensor]:
         if files := sorted(Path(folder).glob(pattern)):
             return {name: tensor for file in files for name, tensor in load(file).items()}
     raise CheckpointError(f"{model} holds no weights: {' or '.join(formats)}")
+
+
+def fingerprint(tensors: Mapping[str, Tensor]) -> str:
+    """Tells a checkpoint from its fine-tunes, under any name, by each tensor's start."""
+    starts = (tensor.flatten()[:64].float().numpy().tobytes() for tensor in tensors.values())
+    return sha256(b"".join(sorted(starts))).hexdigest()
 
 
 class Weights:

@@ -23,6 +23,10 @@ IMAGE_SUFFIXES = _MAY_BE_DEEP | {
     *(".apng", ".avif", ".bmp", ".dib", ".gif", ".heic", ".heif", ".hif", ".jfif", ".jif"),
     *(".jpe", ".jpeg", ".jpg", ".mpo", ".pbm", ".ppm", ".webp"),
 }
+VIDEO_SUFFIXES = {
+    *(".3gp", ".avi", ".flv", ".h264", ".h265", ".hevc", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4"),
+    *(".mpeg", ".mpg", ".mts", ".ts", ".webm", ".wmv"),
+}
 NAMED_IN_A_WARNING = 5
 
 
@@ -57,14 +61,10 @@ class LazyFile(io.RawIOBase):
         return self.read(self._path.stat().st_size) or b""
 
 
-def as_paths(paths: PathLike | Iterable[PathLike]) -> list[Path]:
-    return list(map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths))
-
-
 def scene_files(paths: PathLike | Iterable[PathLike]) -> list[Path]:
     """Files as given, and each folder's images in natural order (frame2 before frame10)."""
     files = []
-    for path in as_paths(paths):
+    for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
         if not path.exists():
             raise InputError(f"{path} does not exist")
         files += _folder(path) if path.is_dir() else [path]

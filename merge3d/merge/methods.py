@@ -37,7 +37,7 @@ def decide(signals: Signals, options: "Options") -> Plan:
             return visionzip(signals.score_3d, signals.key_3d, count)
         case "randomzip":
             return randomzip(signals.key_2d, count, options.seed)
-        case "merge3d-plus":
+        case "merge3d-plus" | "merge3d-tuned":
             return cover(signals, count)
 
 

@@ -50,7 +50,7 @@ class Plan:
         total, reach, size = groups.sum(columns).T[..., None]
         share = (weight / total[self.assignment, 0]).to(features.dtype)
         direction = F.normalize(groups.sum(features, share) - centre, dim=1)
-        return direction.mul_(reach / total * size**GAIN).add_(centre).to(features.dtype)
+        return torch.addcmul(centre, direction, reach / total * size**GAIN).to(features.dtype)
 
 
 def deviations(features: Tensor) -> tuple[Tensor, Tensor]:

@@ -18,6 +18,7 @@ class Signals:
     score_3d: Tensor | None  # [N]; may be left out, but for visionzip-3d
     key_3d: Tensor  # [N, head width]
     places: Tensor | None = None  # [N, 3] in metres. If measured, they stand for `features_3d`
+    shares: Tensor | None = None  # [N]: of its frame's patches, what the tower saw, if not all
 
     @property
     def nbytes(self) -> int:

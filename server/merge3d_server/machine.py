@@ -10,6 +10,8 @@ from vllm.platforms import current_platform
 from vllm.utils.cpu_resource_utils import get_cgroup_memory_limit
 from vllm.utils.torch_utils import available_cpu_count
 
+from merge3d.layers.weights import fingerprint, read_checkpoint
+from merge3d.merge.tuned import Merger
 from merge3d.meter import Report
 from merge3d_server.encoding.pool import Pool
 from merge3d_server.encoding.wire import Setup
@@ -92,12 +94,17 @@ def start_encoders(config: Any, report: Report) -> Pool:
     merged_bytes = settings.encoder_cache_mb * MB // MERGED_SHARE
     hub = {"revision": model.revision, "cache_dir": config.load_config.download_dir}
     beside_gpu = model.dtype if model.dtype == cpu_dtype() else torch.float32
+    merger = None
+    if settings.merger:  # read once, so that an encoder that restarts gets the same
+        tensors = read_checkpoint(model.model, **hub, token=model.hf_token)
+        merger = Merger.load(settings.merger, fingerprint(tensors))
     setups = [
         Setup(
             model.model,
             hub | {"token": model.hf_token},
             model.hf_config,
             settings.parts(),
+            merger,
             device,
             dtype=beside_gpu if gpus and device.type == "cpu" else model.dtype,
             threads=max(1, available_cpu_count() // len(devices)),

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from merge3d.options import Options
+from merge3d.options import TUNED, Options
 from merge3d_server import ARCHITECTURE, MODE
 from merge3d_server.settings import Settings
 
@@ -75,7 +75,8 @@ def _parser() -> Any:
         many = {"nargs": "+", "metavar": "DEVICE"} if name == "encoder_devices" else {}
         switch = {"action": "store_true"} if field.annotation is bool else {}
         flag = "--merge-seed" if name == "seed" else _flag(name)  # vLLM has a --seed
-        group.add_argument(flag, default=field.default, help=field.description, **many, **switch)
+        default = None if name == "method" else field.default
+        group.add_argument(flag, default=default, help=field.description, **many, **switch)
     group.add_argument(
         "--allow-no-api-key", action="store_true", help="Listen beyond loopback with no key."
     )
@@ -116,6 +117,8 @@ def _complete(args: Namespace) -> None:
     from vllm.platforms import current_platform
 
     from merge3d.backbones import CPU_MODEL, GPU_MODEL, family_of
+    from merge3d.layers.weights import fingerprint, read_checkpoint
+    from merge3d.merge.tuned import Merger
     from merge3d_server.machine import tune_for_cpu
     from merge3d_server.template import chat_template
 
@@ -123,7 +126,10 @@ def _complete(args: Namespace) -> None:
     gpus = 0 if on_cpu else current_platform.device_count()
     args.encoder_devices = [_device(name, gpus) for name in args.encoder_devices]
     given = {name: getattr(args, name) for name in _DEFAULT_OPTIONS}
-    defaults = Options.parse(given | {"seed": args.merge_seed})
+    method = args.method or (TUNED if args.merger else Options().method)
+    defaults = Options.parse(given | {"seed": args.merge_seed, "method": method})
+    if method == TUNED and not args.merger:
+        raise ValueError(f"--method {TUNED} needs --merger")
     settings = Settings(defaults=defaults, **{name: getattr(args, name) for name in _SETTINGS})
     args.model = args.model_tag or args.model or (CPU_MODEL if on_cpu else GPU_MODEL)
     print(f"merge3d: serving {args.model} on the {'CPU' if on_cpu else 'GPU'}", flush=True)
@@ -134,6 +140,9 @@ def _complete(args: Namespace) -> None:
     layout.check(defaults.fit)
     if (defaults.keyframes or 0) > settings.max_frames:
         raise ValueError(f"--keyframes must be at most --max-frames, {settings.max_frames}")
+    if args.merger:
+        tensors = read_checkpoint(args.model, revision=args.revision, cache_dir=args.download_dir)
+        Merger.load(args.merger, fingerprint(tensors))
     args.chat_template = chat_template(args, layout)
     ours = {
         "merge3d": settings.model_dump_json(),

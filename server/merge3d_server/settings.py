@@ -31,6 +31,7 @@ class Settings(Limits):
     scene_dir: str = Field(
         default=str(_DATA / "merge3d" / "scenes"), description="The folder of named scenes."
     )
+    merger: str | None = Field(default=None, description="A file from `merge3d tune`.")
     geometry: Literal["dinov2", "vggt"] | None = Field(
         default=None, description="The guide of a model that fuses none. Default: dinov2."
     )

@@ -2,10 +2,11 @@
 
 from argparse import Namespace
 
-from transformers import AutoTokenizer, ProcessorMixin
+from transformers import AutoTokenizer
 from vllm.renderers.chat_utils import load_chat_template
 
 from merge3d.backbones.layout import Layout
+from merge3d.prompt import own_template
 
 _PROBE = [{"role": "user", "content": [*[{"type": "image"}] * 2, {"type": "text", "text": "?"}]}]
 
@@ -19,7 +20,7 @@ def chat_template(args: Namespace, layout: Layout) -> str:
     hub = {"revision": args.tokenizer_revision or args.revision, "trust_remote_code": False}
     tokenizer = AutoTokenizer.from_pretrained(source := args.tokenizer or args.model, **hub)
     template = load_chat_template(args.chat_template)
-    template = template or ProcessorMixin.get_processor_dict(source, **hub)[0].get("chat_template")
+    template = template or own_template(source, **hub)
     try:
         template = tokenizer.get_chat_template(template)
         ids = tokenizer.apply_chat_template(_PROBE, chat_template=template, return_dict=False)

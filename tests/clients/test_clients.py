@@ -1,11 +1,11 @@
 """merge3d_client, the commands and the examples, against a real server."""
 
 import asyncio
-import csv
 import json
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +14,8 @@ from PIL import Image
 
 from merge3d.errors import InputError
 from merge3d_client import AsyncClient, Client
-from merge3d_client.questions import Question, read_questions
 from tests.support import media_files
-from tests.support.calls import QUESTION, A, B, post_chat
+from tests.support.calls import QUESTION, A, B, post_chat, user
 from tests.support.servers import MERGE3D, free_port
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -110,34 +109,26 @@ def test_curl_example(tiny, wanted, program):
     assert "".join(chunk["choices"][0]["delta"]["content"] for chunk in chunks) == wanted
 
 
-def test_eval_scores_real_answers(smol, tmp_path):
-    (tmp_path / "red").mkdir()
-    Image.new("RGB", (64, 64), "red").save(tmp_path / "red/0.png")
-    question = {"scene": "red", "question": "What color is this image?"}
-    lines = [json.dumps(question | {"accept": words}) for words in (["RED"], ["blue"])]
-    (tmp_path / "questions.jsonl").write_bytes("\r\n\r\n".join(lines).encode("utf-8-sig"))
-    flags = ["--methods", "merge3d", "merge3d-plus", "--retentions", 0.5, "--max-tokens", 8]
-    code, out, err = run(
-        smol, MERGE3D, "eval", tmp_path, *flags, "--url", smol.url, "--out", tmp_path / "r"
-    )
-    assert code == 0, err
-    rows = list(csv.DictReader((tmp_path / "r.csv").read_text().splitlines()))
-    assert [(row["method"], row["accuracy"], row["visual tokens"]) for row in rows] == [
-        ("uncompressed", "0.5", "64"),
-        ("merge3d", "0.5", "32"),
-        ("merge3d-plus", "0.5", "32"),
-    ]
-    assert "| merge3d-plus | 0.5 |" in out
-    assert Image.open(tmp_path / "r.png").width > 500
+def test_a_conversation_remembers(tiny):
+    talk = Client(tiny.url, tiny.key).scene([A, B]).conversation(system="Be brief.", **ASKED)
+    first = talk.ask(QUESTION).read().strip()
+    turns = [talk.messages[0], user(A, B, QUESTION), {"role": "assistant", "content": first}]
+    body = {"messages": [*turns, user("Why?")], "max_tokens": 32}
+    wanted = post_chat(tiny, body=body, retention=0.3).json()["choices"][0]["message"]["content"]
+    assert talk.ask("Why?").read() == wanted and len(talk.messages) == 5
 
 
-def test_answers_match_whole_words_in_any_case():
-    question = Question(scene="s", question="?", accept=["red", "château", 2])
-    answers = ["It is RED.", "A Château", "There are 2.", "covered", "12 reds"]
-    assert [question.is_correct(answer) for answer in answers] == [True] * 3 + [False] * 2
+def test_ask_with_no_question_is_a_conversation(tiny):
+    command = [MERGE3D, "ask", A, "--max-tokens", "6", "--json", "--url", tiny.url]
+    command += ["--api-key", tiny.key]
+    done = subprocess.run(command, input="One?\n\nTwo?\n", capture_output=True, text=True)
+    talk = Client(tiny.url, tiny.key).scene(A).conversation(max_tokens=6, temperature=0)
+    wanted = [talk.ask(question).read().strip() for question in ("One?", "Two?")]
+    assert [json.loads(line)["answer"] for line in done.stdout.splitlines()] == wanted
+    assert run(tiny, MERGE3D, "--version")[1] == f"merge3d {version('merge3d')}\n"
 
 
-def test_a_bad_question_line_is_named(tmp_path):
-    (tmp_path / "questions.jsonl").write_text('\n{"scene": "s", "question": "?", "accept": []}')
-    with pytest.raises(InputError, match="line 2: accept"):
-        read_questions(tmp_path)
+def test_the_listed_ratios_can_be_asked_for(tiny):
+    names = [model["id"] for model in tiny.http.get("/v1/models").json()["data"]]
+    kept = [post_chat(tiny, A, body={"model": n}).headers["X-Visual-Tokens-After"] for n in names]
+    assert (names[0], kept) == ("tiny", ["252", "126", "75", "25"])

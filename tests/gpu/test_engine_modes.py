@@ -70,7 +70,7 @@ def check_smolvlm(server, reference, views, retentions, tolerance=1e-3):
     for retention in retentions:
         for question in ("What color is the sofa?", "Say: a red sofa, a red sofa, a red sofa"):
             messages = [user("Look.", views[0], " And then: ", *views[1:], question)]
-            completion = chat(server, messages, 8, retention=retention)
+            completion = chat(server, messages, 8, retention=retention, method="merge3d")
             reference.check(completion, messages, retention, tolerance)
 
 

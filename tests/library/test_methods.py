@@ -78,7 +78,7 @@ def test_retention_1_leaves_the_features_untouched(method):
 
 def test_bfloat16_signals_are_compared_in_float32():
     rounded = Signals(*(x.bfloat16() for x in list(vars(random_signals(300, 2)).values())[:6]))
-    plan = methods.decide(rounded, Options(retention=0.2))
+    plan = methods.decide(rounded, Options(retention=0.2, method="merge3d"))
     assert plan.assignment.tolist() == by_the_paper("merge3d", rounded, 60, 0)[1]
 
 

@@ -10,10 +10,12 @@ from hypothesis import strategies as st
 
 from merge3d.layers import similarity
 from merge3d.layers.clusters import agglomerate
-from merge3d.merge.methods import merge3d
+from merge3d.merge.methods import decide, merge3d
 from merge3d.merge.plus import cover
 from merge3d.merge.signals import Signals
+from merge3d.options import Options
 from tests.library.test_methods import random_signals
+from tests.support import naive
 
 
 def objects(count, views, noise=0.05):
@@ -86,3 +88,20 @@ def test_centres_are_the_weighted_means_of_their_points():
     cluster, centres = agglomerate(x, weight, 9)
     members = (cluster[:, None] == torch.arange(9)[:, None]) * weight[:, None]
     torch.testing.assert_close(centres, members @ x / members.sum(-1, keepdim=True))
+
+
+@pytest.mark.parametrize("measured", [False, True])
+@pytest.mark.parametrize(("total", "count"), [(60, 18), (61, 6), (40, 39), (30, 2)])
+def test_it_equals_a_naive_reference(total, count, measured):
+    def sketch(width):
+        return torch.randn(256, width, generator=torch.Generator().manual_seed(0)).double().numpy()
+
+    fused, guide, places = torch.randn(
+        total, 23, generator=torch.Generator().manual_seed(count)
+    ).split([12, 8, 3], 1)
+    signals = Signals(fused, fused[:, 0], fused, guide, None, guide, places if measured else None)
+    plan = decide(signals, Options(retention=(count + 0.5) / total))
+    given = [x.double().numpy() for x in (fused, guide, places)]
+    kept, assignment, rows = naive.plus(*given[:2], count, sketch, given[2] if measured else None)
+    assert (plan.kept.tolist(), plan.assignment.tolist()) == (kept, assignment)
+    torch.testing.assert_close(plan.apply(fused), torch.tensor(rows).float(), atol=1e-4, rtol=0)

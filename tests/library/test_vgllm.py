@@ -79,7 +79,11 @@ def test_case(checkpoint, layout, case):
 def test_merge_case(checkpoint, layout, case):
     folder = checkpoint(layout)
     encoder, wanted = Encoder.load(str(folder), "cpu"), expected(case)
-    merged = encoder([KIT / f for f in CASES["a"]["frames"]], retention=CASES[case]["retention"])
+    merged = encoder(
+        [KIT / f for f in CASES["a"]["frames"]],
+        retention=CASES[case]["retention"],
+        method="merge3d",
+    )
     assert merged.plan.kept.tolist() == wanted["kept"].tolist()
     assert merged.plan.assignment.tolist() == wanted["assignment"].tolist()
     assert error(case, "merged", merged.tokens) < TOLERANCE

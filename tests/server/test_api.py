@@ -130,9 +130,7 @@ def test_no_option_is_silently_ignored(tiny, smol):
 
 def test_each_option_changes_the_answer(tiny):
     variants = [{}, {"retention": 0.2}, {"encoder_retention": 0.5}, {"fit": "crop"}]
-    variants += [
-        {"method": m} for m in ("visionzip-2d", "visionzip-3d", "randomzip", "merge3d-plus")
-    ]
+    variants += [{"method": m} for m in ("visionzip-2d", "visionzip-3d", "randomzip", "merge3d")]
     variants += [{"method": "randomzip", "seed": 1}, {"frame_labels": True}]
     messages = [user(A.with_name("d0.png"), QUESTION)]
     answers = [chat(tiny, messages, **{"retention": 0.3} | options) for options in variants]

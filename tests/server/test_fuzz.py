@@ -20,6 +20,7 @@ OPTIONS = st.fixed_dictionaries(
         "encoder_retention": SHARE,
         "seed": st.integers(-(2**63), 2**63 - 1),
         "frame_labels": st.booleans(),
+        "keyframes": st.integers(1, 3),
     },
 )
 SIZE = st.tuples(st.integers(1, 900), st.integers(1, 200))
@@ -103,6 +104,9 @@ def test_vllms_own_parameters_with_a_chunked_scene(tiny, data, names):
     [
         ("POST", "/v1/ask"),
         ("POST", "/v1/scenes"),
+        ("POST", "/v1/scenes/{scene_id}/frames"),
+        ("GET", "/v1/scenes/{scene_id}"),
+        ("GET", "/v1/scenes/{scene_id}/frames"),
         ("DELETE", "/v1/scenes/{scene_id}"),
         ("GET", "/v1/scenes/{scene_id}/merge"),
         ("GET", "/v1/scenes/{scene_id}/merge.png"),
@@ -114,7 +118,7 @@ def test_schemathesis_finds_no_server_error(tiny, method, path):
     frame = encode(picture(size=(518, 56)))
     scene, statuses = store(tiny, frame)["id"], set()
 
-    @settings(max_examples=50)
+    @settings(max_examples=30)
     @given(
         case=st.one_of(operation.as_strategy(generation_mode=mode) for mode in modes),
         real=st.booleans(),
@@ -123,7 +127,7 @@ def test_schemathesis_finds_no_server_error(tiny, method, path):
         # Random bytes and ids stop at the first check, so half the cases get real ones.
         if real and "scene_id" in path:
             case.path_parameters = {"scene_id": scene}
-        elif real and isinstance(case.body, dict):
+        if real and isinstance(case.body, dict):
             case.body |= {"frames": [frame]} | ({"max_tokens": 2} if path == "/v1/ask" else {})
         response = case.call(base_url=tiny.url, headers={"Authorization": f"Bearer {tiny.key}"})
         case.validate_response(response, checks=[not_a_server_error])

@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import sys
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from merge3d.encoder import Encoder
 from merge3d.options import METHODS, Options
 from merge3d_client import Client
+from tests.clients.test_clients import EXAMPLES, run
 from tests.support import captures, naive
 from tests.support.calls import (
     QUESTION,
@@ -181,6 +183,12 @@ def test_tools_and_structured_output(qwen):
     said = create(**asked, response_format=shape, extra_body=merged).choices[0].message
     for text in called.tool_calls[0].function.arguments, said.content:
         assert json.loads(text)["side"] in ("left", "right")
+
+
+def test_the_tool_recipe(qwen, tmp_path):
+    (tmp_path / "view.png").write_bytes(FRAMES[0])
+    code, out, err = run(qwen[0], sys.executable, EXAMPLES / "tools.py", tmp_path / "view.png")
+    assert code == 0 and out.startswith(("turn left\n", "turn right\n")), err
 
 
 @pytest.mark.slow

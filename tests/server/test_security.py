@@ -76,20 +76,22 @@ def test_only_files_under_the_allowed_folder_are_read(tmp_path):
             list(urls.chunks(f"{allowed.as_uri()}/{name}"))
 
 
-def test_the_key_covers_all_but_health_and_the_playground(tiny):
-    paths = [
-        *tiny.http.get("/openapi.json").json()["paths"],
-        "/invocations",
-        "/docs",
-        "/openapi.json",
-    ]
+def test_the_key_covers_all_but_health_and_the_two_pages(tiny):
+    paths = [*tiny.http.get("/openapi.json").json()["paths"], "/invocations", "/static/other"]
     assert {"/tokenize", "/metrics", "/v1/ask"} < set(paths)
     for headers in ({}, {"Authorization": "Bearer wrong"}):
         with httpx.Client(base_url=tiny.url, headers=headers) as anonymous:
             for path in set(paths) - {"/health"}:
                 for method in ("GET", "POST", "DELETE", "OPTIONS"):
                     assert_error(anonymous.request(method, path), 401, "API key")
-            for path in ("/health", "/", "/playground.js", "/drawing.js", "/playground.css"):
+            for path in (
+                "/health",
+                "/",
+                "/playground.js",
+                "/playground.css",
+                "/docs",
+                "/openapi.json",
+            ):
                 assert anonymous.get(path).status_code == 200
     assert tiny.http.post("/invocations", json={}).status_code == 404
 

@@ -34,14 +34,20 @@ def test_cold_then_with_prefix_hits(smol, reference, views, retention):
     for question in (QUESTION, "Is there a lamp?"):
         before = smol.metrics()["vllm:prefix_cache_hits_total"]
         messages = [user("Look.", views[0], " And then: ", *views[1:], question)]
-        reference.check(chat(smol, messages, retention=retention), messages, retention)
+        reference.check(
+            chat(smol, messages, retention=retention, method="merge3d"), messages, retention
+        )
     assert smol.metrics()["vllm:prefix_cache_hits_total"] > before
 
 
 def test_mixed_ratios_in_one_batch(smol, reference, views):
     messages, ratios = [user(*views, QUESTION)], [1, 0.6, 0.3, 0.1]
     with ThreadPoolExecutor(4) as pool:
-        answers = list(pool.map(lambda r: chat(smol, messages, cold=True, retention=r), ratios))
+        answers = list(
+            pool.map(
+                lambda r: chat(smol, messages, cold=True, retention=r, method="merge3d"), ratios
+            )
+        )
     for retention, completion in zip(ratios, answers, strict=True):
         reference.check(completion, messages, retention)
 
@@ -49,12 +55,12 @@ def test_mixed_ratios_in_one_batch(smol, reference, views):
 def test_a_later_turn_adds_frames(smol, reference, views):
     reply = {"role": "assistant", "content": [{"type": "text", "text": "A room."}]}
     messages = [user(views[0], "What is this?"), reply, user(*views[1:], QUESTION)]
-    reference.check(chat(smol, messages, retention=0.3), messages, 0.3)
+    reference.check(chat(smol, messages, retention=0.3, method="merge3d"), messages, 0.3)
 
 
 def test_text_only(smol, reference):
     messages = [user("What is the capital of France?")]
-    reference.check(chat(smol, messages, retention=0.3), messages)
+    reference.check(chat(smol, messages, retention=0.3, method="merge3d"), messages)
 
 
 def test_encoder_retention_keeps_the_answer(smol, views):

@@ -13,6 +13,7 @@ from tests.support.calls import assert_logprobs, chat, tokens, user
 from tests.support.kit import CASES, KIT, expected
 
 SIXTEEN_BIT_LIMIT = 0.1  # of `first_token_error`. Rounding every linear layer's values gives 0.095.
+AUTHORS = {"fit": "crop", "method": "merge3d"}
 FIRST = ["a", "b", "c", "d", "a_merge30", "a_merge10"]  # the cases with the first frame as origin
 
 
@@ -25,7 +26,7 @@ def messages(case):
 
 def check(server, case, cold=False):
     retention, wanted = CASES[case].get("retention", 1), expected(case)
-    completion = chat(server, messages(case), 8, cold, retention=retention, fit="crop")
+    completion = chat(server, messages(case), 8, cold, retention=retention, **AUTHORS)
     assert tokens(completion) == wanted["greedy_tokens"].tolist()
     assert_logprobs(completion, wanted["step_logits"].log_softmax(-1))
     assert completion.usage.prompt_tokens == len(wanted["input_ids"])
@@ -87,7 +88,7 @@ class Reference:
 def first_token_error(server, case):
     """How far the five best first tokens' logits are off, over the logits' root mean square."""
     retention, logits = CASES[case].get("retention", 1), expected(case)["step_logits"][0]
-    completion = chat(server, messages(case), 1, cold=True, retention=retention, fit="crop")
+    completion = chat(server, messages(case), 1, cold=True, retention=retention, **AUTHORS)
     tops = completion.choices[0].logprobs.content[0].top_logprobs
     wanted = logits.log_softmax(-1)[[int(top.token.removeprefix("token_id:")) for top in tops]]
     off = torch.tensor([top.logprob for top in tops]) - wanted

@@ -24,9 +24,9 @@ from merge3d.backbones import family_of
 from merge3d.capture.archive import NameTakenError, UnknownSceneError
 from merge3d.errors import InputError
 from merge3d_server import MODE
-from merge3d_server.api import chat, locate, merges, models, scenes
+from merge3d_server.api import chat, docs, locate, merges, models, scenes
 from merge3d_server.api.errors import error_response
-from merge3d_server.api.guard import Guard
+from merge3d_server.api.guard import PLAYGROUND, Guard
 from merge3d_server.api.intake import Intake
 from merge3d_server.api.metrics import CACHE_BYTES
 from merge3d_server.api.prompts import Prompts
@@ -38,11 +38,12 @@ from merge3d_server.settings import Settings
 # vLLM's other routes would ignore the options, skip the checks on frames, or change the engine.
 KEPT_ROUTES = {
     *("/health", "/version", "/load", "/metrics", "/detokenize"),
-    *("/docs", "/openapi.json", "/static"),
+    *("/openapi.json", "/static"),
 }
-PLAYGROUND = Path(__file__).with_name("playground")
 PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'",
+    "Content-Security-Policy": (
+        "default-src 'self'; img-src 'self' data: blob:; frame-ancestors 'none'"
+    ),
     "X-Content-Type-Options": "nosniff",
 }
 
@@ -59,6 +60,8 @@ class Endpoints:
         app.router.routes[:] = [r for r in app.routes if getattr(r, "path", "") in KEPT_ROUTES]
         for module in (chat, scenes, merges, locate, models):
             app.include_router(module.router)
+        app.openapi = partial(docs.schema, app)  # type: ignore[method-assign]
+        app.add_route("/docs", docs.page)
         for file in PLAYGROUND.iterdir():
             path = "/" if file.name == "index.html" else f"/{file.name}"
             app.add_route(path, partial(_page, file))
@@ -72,6 +75,7 @@ class Endpoints:
         layout = family_of(config).layout(config, settings.max_frame_tokens)
         intake = Intake(layout, settings, urls, available_cpu_count())
         state.intake, state.encoders = intake, encoders
+        state.setup = models.setup_of(model, settings)
         state.online_renderer.preprocess_chat = Prompts(state)
         CACHE_BYTES.labels("encoder").set_function(lambda: encoders.cache_bytes)
         CACHE_BYTES.labels("frames").set_function(lambda: intake.reader.cache.nbytes)

@@ -36,6 +36,7 @@ class _WithOptions(BaseModel):
     )
     _visual_tokens: dict[str, int] = {}  # before and after merging, once the frames are read
     _shown: list[Shown] = []
+    _cold: bool = False
 
     @model_validator(mode="before")
     @classmethod
@@ -112,6 +113,7 @@ async def _answer(
     route: Callable[..., Awaitable[Response | None]], request: Any, raw_request: Request
 ) -> Response:
     check_fields(request)
+    request._cold = "x-merge3d-cold" in raw_request.headers  # for timing: no encoding is reused
     _gather_options(request, raw_request)
     response = await route(request, raw_request)
     if response is None:  # the client hung up

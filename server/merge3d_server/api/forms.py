@@ -5,7 +5,7 @@ from typing import IO, Any
 
 from fastapi import Request, UploadFile
 from fastapi.routing import APIRoute
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from merge3d.capture.cameras import Camera, check_count, parse_cameras
 from merge3d.errors import InputError
@@ -24,6 +24,12 @@ class CaptureForm(BaseModel):
         default=None,
         description="With depths: JSON with fx, fy, cx, cy, camera_to_world and depth_scale.",
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_blanks(cls, values: Any) -> Any:
+        """A page's form sends the fields that were left empty too."""
+        return {name: value for name, value in values.items() if value not in ("", [""])}
 
     def files(self) -> list[File]:
         return [File(f.file, f.filename or "", len(self.frames) == 1) for f in self.frames]

@@ -5,6 +5,7 @@ import re
 import secrets
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, closing
+from pathlib import Path
 
 from fastapi import HTTPException
 from starlette.datastructures import Headers, MutableHeaders
@@ -15,7 +16,11 @@ from merge3d_server.api.body import Inflater, JsonBody, current_body
 from merge3d_server.api.errors import error_response
 from merge3d_server.settings import MB, Settings
 
-OPEN_PATHS = {"/health", "/", "/playground.js", "/playground.css", "/drawing.js"}
+PLAYGROUND = Path(__file__).with_name("playground")
+OPEN_PATHS = {
+    *("/health", "/", *(f"/{file.name}" for file in PLAYGROUND.iterdir())),
+    *("/docs", "/openapi.json", "/static/swagger-ui-bundle.js", "/static/swagger-ui.css"),
+}
 FORM_PATHS = re.compile(r"/v1/(ask|scenes|scenes/[^/]+/frames)/?")
 BUSY = "the server is at its limit of {}; try again shortly"
 SLOWEST_UPLOAD = 1024  # bytes a second

@@ -17,7 +17,7 @@ from merge3d.capture.reading import frames_of, take_shots
 from merge3d.errors import InputError
 from merge3d.media.files import evenly_spaced
 from merge3d.media.reader import File, Reader, check_frames
-from merge3d.options import Options
+from merge3d.options import TUNED, Options
 from merge3d.scene import Frame
 from merge3d_server.api.body import JsonBody, current_body
 from merge3d_server.api.forms import CaptureForm
@@ -48,6 +48,8 @@ class Intake:
         """A request's options over the server's defaults."""
         options = Options.parse(self.settings.defaults.model_dump() | dict(given))
         self.layout.check(options.fit)
+        if options.method == TUNED and not self.settings.merger:
+            raise InputError(f"the method {TUNED} needs a server that was started with --merger")
         if (options.keyframes or 0) > (most := self.settings.max_frames):
             raise InputError(f"keyframes must be 1 to {most}, not {options.keyframes}")
         return options

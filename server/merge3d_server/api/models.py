@@ -1,13 +1,17 @@
 """What the server offers: its model at a few ratios, and its limits."""
 
+from hashlib import sha256
+from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from fastapi import APIRouter, Request
 from pydantic import Field
 
 from merge3d.media.limits import Limits
-from merge3d.options import METHODS
+from merge3d.options import METHODS, TUNED
 from merge3d_server.api.errors import ERRORS
+from merge3d_server.settings import Settings
 
 router = APIRouter(prefix="/v1", responses=ERRORS)
 RATIOS = 0.5, 0.3, 0.1
@@ -16,7 +20,15 @@ RATIOS = 0.5, 0.3, 0.1
 class Offer(Limits):
     max_body_mb: int
     methods: list[str] = Field(description="The default comes first.")
+    setup: str = Field(description="Changes with any setting that could change an answer.")
     box: str = Field(description="How the model says where something is: bbox_2d or bbox_3d.")
+
+
+def setup_of(model: Any, settings: Settings) -> str:
+    facts = [version("merge3d"), model.model, model.revision, str(model.dtype), settings.parts()]
+    facts += [settings.defaults, settings.video_frames, settings.max_frames]
+    merger = Path(settings.merger).read_bytes() if settings.merger else b""
+    return sha256(repr(facts).encode() + merger).hexdigest()[:16]
 
 
 @router.get("/models")
@@ -33,5 +45,6 @@ async def limits(request: Request) -> Offer:
     """What a client can check before it uploads."""
     intake = request.app.state.intake
     values = intake.settings.model_dump() | {"max_scene_frames": intake.reader.most_frames}
-    methods = list(dict.fromkeys([intake.settings.defaults.method, *METHODS]))
-    return Offer(**values, methods=methods, box=intake.layout.box)
+    tuned = [TUNED] if intake.settings.merger else []
+    methods = list(dict.fromkeys([intake.settings.defaults.method, *tuned, *METHODS]))
+    return Offer(**values, methods=methods, box=intake.layout.box, setup=request.app.state.setup)

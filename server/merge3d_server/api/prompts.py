@@ -1,7 +1,9 @@
 """A request to the engine's prompt: frames are read, every check is made, and then encoders run."""
 
 import asyncio
+import secrets
 import time
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -39,6 +41,9 @@ class Prompts:
 
         layout, ids = self._intake.layout, text["prompt_token_ids"]
         scene = layout.scene([f for part in parts for f in part.frames.values()], options.fit)
+        if request._cold:
+            salt = secrets.token_hex(8)
+            scene = replace(scene, digests=tuple(digest + salt for digest in scene.digests))
         if (markers := ids.count(layout.frame_id)) != len(scene.views):
             raise InputError(
                 f"the prompt holds {markers} of the {len(scene.views)} frames: truncation cut some "

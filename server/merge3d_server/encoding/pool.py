@@ -10,7 +10,7 @@ from merge3d.cache import ByteCache
 from merge3d.encoder import Merged
 from merge3d.layers.groups import kept_count
 from merge3d.meter import Report
-from merge3d.options import Options
+from merge3d.options import TUNED, Options
 from merge3d.scene import Scene
 from merge3d_server.encoding.wire import Job, Setup
 from merge3d_server.encoding.worker import Worker
@@ -21,7 +21,8 @@ MAX_FAILED_STARTS = 5  # in a row, on one device
 def merge_key(scene: Scene, options: Options) -> str:
     """Equal for requests that get the same tokens."""
     kept = kept_count(scene.tokens, options.retention)
-    method = (options.method, options.seed) if kept < scene.tokens else None
+    repaired = options.method == TUNED and options.encoder_retention < 1
+    method = (options.method, options.seed) if kept < scene.tokens or repaired else None
     return repr((scene.key, options.encoder_retention, kept, method))
 
 

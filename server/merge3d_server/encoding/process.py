@@ -49,7 +49,7 @@ def main(link: socket.socket) -> None:
         send(wire.Measured(name, amount))
         send(wire.Measured("cache_bytes", encoder.drafts.cache.nbytes))
 
-    encoder = Encoder(backbone, setup.cache_bytes, report)
+    encoder = Encoder(backbone, setup.cache_bytes, report, setup.merger)
     queue = Queue(encoder, send)
     while True:
         if queue and inbox.empty():

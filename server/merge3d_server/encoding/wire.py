@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from merge3d.encoder import Merged
+from merge3d.merge.tuned import Merger
 from merge3d.options import Options
 from merge3d.scene import Scene
 
@@ -22,6 +23,7 @@ class Setup:
     hub: dict[str, Any]  # keywords for the download
     config: PreTrainedConfig
     parts: dict[str, Any]  # keywords for the backbone
+    merger: Merger | None
     device: torch.device
     dtype: torch.dtype
     threads: int  # at most
@@ -69,7 +71,7 @@ def send(file: IO[bytes], message: object) -> None:
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """A tensor's memory goes straight into the socket."""
-        if not isinstance(value, Tensor):
+        if type(value) is not Tensor:  # a parameter comes back here with its data
             return NotImplemented
         return _tensor, (value.contiguous().view(torch.uint8).numpy(), value.dtype)
 

@@ -1,0 +1,88 @@
+"""Examples for the merger, a step of training, and its loss on scenes that were held out."""
+
+import math
+import random
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+import torch
+
+from merge3d.encoder import Encoder, Merged
+from merge3d.merge.methods import decide
+from merge3d.merge.plan import Plan
+from merge3d.merge.signals import Signals
+from merge3d.merge.tuned import Merger
+from merge3d.options import Options
+from merge3d.scene import Scene
+from merge3d.tune.language import Language, Lesson
+from merge3d.tune.questions import QUESTIONS
+
+FAST = 0.375  # the `encoder_retention` whose loss is repaired
+CHECKS = (
+    Options(retention=0.3),
+    Options(retention=0.1),
+    Options(retention=0.5, encoder_retention=FAST),
+)
+ASKED, STUDIED, ANSWER_TOKENS = 8, 3, 20  # questions about a scene, and of those in one step
+RATES = {"read": 2e-3, "write": 3e-3, "shift": 2e-2, "gains": 2e-2, "weigh": 4e-2, "notice": 2e-3}
+TUNED_WIDTH = 960  # a wider model's rows take smaller steps
+
+
+@dataclass(frozen=True)
+class Example:
+    lesson: Lesson
+    signals: dict[float, Signals]  # in host memory, by `encoder_retention`
+
+    @property
+    def nbytes(self) -> int:
+        return sum(signals.nbytes for signals in self.signals.values())
+
+
+class Trainer:
+    def __init__(self, encoder: Encoder, language: Language, merger: Merger) -> None:
+        self._encoder, self._language, self._random = encoder, language, random.Random(0)
+        self.merger, self._steps = merger.to(language.device), 0
+        wide = TUNED_WIDTH / len(merger.notice)
+        rates = RATES | {name: RATES[name] * wide for name in ("read", "notice")}
+        groups = [
+            {"params": [value], "peak": rates[name.partition(".")[0]]}
+            for name, value in merger.named_parameters()
+        ]
+        self._optimiser = torch.optim.Adam(groups, betas=(0.8, 0.98))
+
+    def example(self, scene: Scene, fast: bool) -> Example:
+        signals = {}
+        for budget in (1, FAST) if fast else (1,):
+            found = self._encoder.signals(scene, Options(retention=0.5, encoder_retention=budget))
+            # Gradients cannot pass by tensors that were made in inference mode.
+            copies = {k: x.to("cpu", copy=True) for k, x in vars(found).items() if x is not None}
+            signals[budget] = replace(found, **copies)
+        whole = Merged(signals[1].fused, Plan.identity(scene.tokens))
+        questions = self._random.sample(QUESTIONS, ASKED)
+        return Example(self._language.lesson(scene.grids, whole, questions, ANSWER_TOKENS), signals)
+
+    def step(self, example: Example, progress: float) -> None:
+        """`progress` runs from 0 to 1 over the training."""
+        retention = math.exp(self._random.uniform(math.log(0.06), math.log(0.45)))
+        options = Options(retention=retention)
+        if FAST in example.signals and self._random.random() < 0.5:
+            options = Options(retention=self._random.choice([0.3, 0.5, 1]), encoder_retention=FAST)
+        self._steps += 1
+        for group in self._optimiser.param_groups:
+            group["lr"] = group["peak"] * min(1, self._steps / 5) * max(0, 1 - progress)
+        lesson = example.lesson.some(self._random.sample(range(ASKED), STUDIED))
+        self._optimiser.zero_grad()
+        self._divergence(replace(example, lesson=lesson), options).backward()
+        # Every step is as long as any other, or the deepest merges would drown out the rest.
+        if torch.nn.utils.clip_grad_norm_(self.merger.parameters(), 1e-3).isfinite():
+            self._optimiser.step()
+
+    @torch.no_grad()
+    def check(self, examples: list[Example]) -> list[float]:
+        """The mean KL under each of `CHECKS`."""
+        return [fmean(float(self._divergence(e, options)) for e in examples) for options in CHECKS]
+
+    def _divergence(self, example: Example, options: Options) -> torch.Tensor:
+        signals = example.signals[options.encoder_retention].to(self._language.device)
+        plan = decide(signals, options)
+        return self._language.divergence(example.lesson, Merged(self.merger(signals, plan), plan))
