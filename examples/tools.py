@@ -22,13 +22,9 @@ asked |= {"temperature": 0, "extra_body": {"merge3d": {"retention": 0.5}}}
 frames = {"type": "image_url", "image_url": {"url": f"scene:{scene.id}"}}
 messages = [{"role": "user", "content": [frames, {"type": "text", "text": "Face the door."}]}]
 create = client.openai.chat.completions.create
-message = (
-    create(messages=messages, tool_choice="required", parallel_tool_calls=False, **asked)
-    .choices[0]
-    .message
-)
+message = create(messages=messages, **asked).choices[0].message
 messages.append(message.model_dump(exclude_none=True))
-for call in message.tool_calls:
+for call in message.tool_calls or ():
     print("turn", json.loads(call.function.arguments)["side"])
     messages.append({"role": "tool", "tool_call_id": call.id, "content": "Done."})
 print(create(messages=messages, tool_choice="none", **asked).choices[0].message.content)

@@ -19,6 +19,7 @@ from merge3d.merge.signals import Signals
 
 FORMAT = 1
 HIDDEN = 128
+FAINT = 0.25  # scales what only a few examples teach, so that their noise adds little
 _TOKEN_FACTS, _GROUP_FACTS = 5, 9
 
 
@@ -57,9 +58,11 @@ class Merger(nn.Module):
         spread = 1 - (groups.mean(x) - centre).norm(dim=1) / reach.clamp_min(1e-6)
         depth = torch.full_like(size, math.log(total / count))
         place = late[plan.kept]
-        facts = [depth.clamp_max(1), depth / 2, size.log() / 2, 3 * spread, rough]
+        facts = [depth.clamp_max(1) ** 2, depth / 2, size.log() / 2, 3 * spread, FAINT * rough]
         facts += [depth * place / 2, depth * (place - middle), depth * place.clamp_min(0) ** 4]
-        known = torch.stack([*facts, torch.full_like(size, signals.shares is not None)], dim=1)
+        known = torch.stack(
+            [*facts, torch.full_like(size, FAINT * (signals.shares is not None))], dim=1
+        )
 
         own = blend - centre
         hidden = F.gelu(self.read(torch.cat([own / scale, known], dim=1)))

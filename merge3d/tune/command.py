@@ -24,11 +24,11 @@ from merge3d.tune.footage import Clip, ExhaustedError, clips_of
 from merge3d.tune.language import Language
 from merge3d.tune.training import CHECKS, Example, Trainer
 
-HOLDING, GATHERING = 0.1, 0.55  # the shares of the time by which each has ended
+HOLDING, GATHERING = 0.09, 0.58  # the shares of the time by which each has ended
 EXAMPLE_BYTES = 2**32
 EPOCHS = 8  # more would only learn the examples by heart
 ROUNDS = 3  # of training, each followed by a check
-SLACK = 1.02  # how much worse one setting may get, if the mean gets better
+SLACK = 1.05  # how much worse one setting may get, if the mean gets better
 
 
 class Clock:

@@ -24,7 +24,14 @@ CHECKS = (
     Options(retention=0.5, encoder_retention=FAST),
 )
 ASKED, STUDIED, ANSWER_TOKENS = 8, 3, 20  # questions about a scene, and of those in one step
-RATES = {"read": 2e-3, "write": 3e-3, "shift": 2e-2, "gains": 2e-2, "weigh": 4e-2, "notice": 2e-3}
+RATES = {
+    "read": 2e-3,
+    "write": 1.5e-3,
+    "shift": 1.4e-2,
+    "gains": 2e-2,
+    "weigh": 4e-2,
+    "notice": 2e-3,
+}
 TUNED_WIDTH = 960  # a wider model's rows take smaller steps
 
 
@@ -63,7 +70,7 @@ class Trainer:
 
     def step(self, example: Example, progress: float) -> None:
         """`progress` runs from 0 to 1 over the training."""
-        retention = math.exp(self._random.uniform(math.log(0.06), math.log(0.45)))
+        retention = math.exp(self._random.uniform(math.log(0.06), math.log(0.5)))
         options = Options(retention=retention)
         if FAST in example.signals and self._random.random() < 0.5:
             options = Options(retention=self._random.choice([0.3, 0.5, 1]), encoder_retention=FAST)

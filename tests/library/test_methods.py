@@ -34,7 +34,7 @@ def random_signals(total, seed, ties=False, dtype=torch.float64):
 
 def by_the_paper(method, signals, count, seed):
     fused, score_2d, key_2d, features_3d, score_3d, key_3d = (
-        x.double().numpy() for x in vars(signals).values()
+        x.double().numpy() for x in vars(signals).values() if x is not None
     )
     if method == "merge3d":
         return naive.merge3d(fused, score_2d, key_2d, features_3d, count)

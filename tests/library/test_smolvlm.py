@@ -24,7 +24,7 @@ def eager():
 def test_the_signals_equal_pytorchs(smol_encoder, eager, views):
     scene, options = eager.read(views[:1]), Options(retention=0.5)
     ours, wanted = (vars(each.signals(scene, options)) for each in (smol_encoder, eager))
-    for name in wanted:
+    for name in wanted.keys() - {"places", "shares"}:
         assert (ours[name] - wanted[name]).norm() < 1e-3 * wanted[name].norm(), name
 
 

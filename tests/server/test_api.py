@@ -203,7 +203,7 @@ def test_metrics_count_tokens_and_bytes(tiny):
 
 
 def test_the_docs_describe_our_routes(tiny):
-    assert "/static/swagger-ui-bundle.js" in tiny.http.get("/docs").text
+    assert "static/swagger-ui-bundle.js" in tiny.http.get("/docs").text
     spec = tiny.http.get("/openapi.json").json()
     schemas = spec["components"]["schemas"]
     assert "merge3d" in schemas["ChatRequest"]["properties"]

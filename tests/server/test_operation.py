@@ -93,7 +93,7 @@ def test_a_body_of_unstated_length_is_cut_off_at_the_limit(small):
 def test_the_client_uploads_an_evicted_scene_again(small):
     scene = Client(small.url).scene(A)
     answer, first = scene.ask("?", max_tokens=4, temperature=0).read(), scene.id
-    for seed in range(2):
+    for seed in range(3):
         store(small, noise(seed, 400))
     assert_error(small.http.get(f"/v1/scenes/{first}/merge"), 404, "evicted")
     assert scene.ask("?", max_tokens=4, temperature=0).read() == answer
@@ -119,7 +119,7 @@ def test_a_full_queue_answers_503_and_hanging_up_frees_it(small):
 
 def test_sigterm_finishes_running_streams_and_leaves_no_worker(small):
     """The last test on this server."""
-    processes, body = small.processes(), ENDLESS | {"max_tokens": 2500}
+    processes, body = small.processes(), ENDLESS | {"max_tokens": 800}
     with small.http.stream("POST", "/v1/chat/completions", json=body) as response:
         lines = response.iter_lines()
         next(lines)

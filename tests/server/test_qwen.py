@@ -3,10 +3,12 @@
 import io
 import json
 import math
-import sys
+import re
+import runpy
 
 import pytest
 import torch
+from openai.resources.chat import Completions
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
@@ -14,10 +16,11 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from merge3d.encoder import Encoder
 from merge3d.options import METHODS, Options
 from merge3d_client import Client
-from tests.clients.test_clients import EXAMPLES, run
+from tests.clients.test_clients import EXAMPLES
 from tests.support import captures, naive
 from tests.support.calls import (
     QUESTION,
+    A,
     assert_logprobs,
     chat,
     picture,
@@ -185,10 +188,26 @@ def test_tools_and_structured_output(qwen):
         assert json.loads(text)["side"] in ("left", "right")
 
 
-def test_the_tool_recipe(qwen, tmp_path):
-    (tmp_path / "view.png").write_bytes(FRAMES[0])
-    code, out, err = run(qwen[0], sys.executable, EXAMPLES / "tools.py", tmp_path / "view.png")
-    assert code == 0 and out.startswith(("turn left\n", "turn right\n")), err
+def test_the_tool_recipe(qwen, monkeypatch, capsys):
+    """A random model calls nothing by itself, so its first answer is dictated."""
+    call = '<tool_call>\n{"name": "turn", "arguments": {"side": "left"}}\n</tool_call>'
+    create, prompts = Completions.create, []
+
+    def steered(self, **asked):
+        forced = {} if prompts else {"structured_outputs": {"choice": [call]}}
+        extra = asked["extra_body"] | forced | {"return_token_ids": True}
+        answer = create(self, **asked | {"extra_body": extra, "max_tokens": 99})
+        prompts.append(qwen[1].processor.decode(answer.prompt_token_ids))
+        return answer
+
+    monkeypatch.setattr(Completions, "create", steered)
+    monkeypatch.setattr("sys.argv", ["tools.py", str(A)])
+    monkeypatch.setenv("MERGE3D_URL", qwen[0].url)
+    runpy.run_path(str(EXAMPLES / "tools.py"))
+    assert capsys.readouterr().out.startswith("turn left\n")
+    assert "Turn the robot." in prompts[0] and re.search(
+        r"<tool_call>.*left.*Done", prompts[1], re.S
+    )
 
 
 @pytest.mark.slow

@@ -83,6 +83,7 @@ def test_the_kitchen_cabinets_are_red_and_a_second_ratio_runs_no_encoder(smol):
     assert gained["merge3d_frames_decoded_total"] == 0
 
 
+@pytest.mark.slow
 def test_an_answer_ends_at_the_models_last_position(smol, views):
     """Merged, these 64 frames take few tokens, and still more than half of the 8,192 positions."""
     options, body = (

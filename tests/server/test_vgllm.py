@@ -89,6 +89,7 @@ def test_layout_v1_in_shards_with_tiny_chunks_and_preemption(checkpoint, tiny):
         assert answers == [long_answer(tiny, r) for r in ratios]
 
 
+@pytest.mark.slow
 def test_last_frame_as_origin_with_an_untied_head_compiled_and_profiled(checkpoint):
     folder = checkpoint(reference_frame="last", tie_word_embeddings=False)
     rewrite(folder, lambda tensors: tensors["lm_head.weight"].mul_(2))

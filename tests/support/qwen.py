@@ -93,5 +93,6 @@ def write_qwen(folder: Path, kind: str) -> Path:
         processor |= {"processor_class": "Qwen3VLProcessor"}
     processor["image_processor_type"] = "Qwen2VLImageProcessorFast"
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))
-    (folder / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+    if kind != "qwen2_5_vl":  # whose template, like the tokenizer's here, knows no tools
+        (folder / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
     return folder

@@ -11,6 +11,7 @@ from vllm.utils.async_utils import make_async
 from merge3d.errors import InputError
 from merge3d_server.api.messages import check_text
 from merge3d_server.api.metrics import report
+from merge3d_server.api.tools import spell_out
 from merge3d_server.machine import start_encoders
 
 SLICE = 2**15  # characters. The tokenizer takes 200 times their size
@@ -34,6 +35,8 @@ class SceneRenderer(HfRenderer):
         if not re.search(r"""["']developer["']""", params.chat_template):
             # vLLM would do this too, but join the messages into a string, which loses any frames.
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        if "tools" not in params.chat_template:
+            messages = spell_out(messages, extras.get("tools"))
         keywords = params.get_apply_chat_template_kwargs()
         text = safe_apply_chat_template(self.model_config, self.tokenizer, messages, **keywords)
         return messages, parse_dec_only_prompt(text)
