@@ -176,7 +176,7 @@ def test_boxes_are_located_in_the_models_own_units(qwen):
 def test_tools_and_structured_output(qwen):
     server, side = qwen[0], {"type": "object", "properties": {"side": {"enum": ["left", "right"]}}}
     side |= {"required": ["side"], "additionalProperties": False}
-    asked = {"model": server.model, "messages": [user(*FRAMES, "?")], "max_tokens": 60}
+    asked = {"model": server.model, "messages": [user(*FRAMES, "?")], "max_tokens": 120}
     blanks = server.http.post("/tokenize", json={"prompt": " \n\t\r"}).json()["tokens"]
     asked |= {"logit_bias": dict.fromkeys(blanks, -50), "temperature": 0}  # a random model dawdles
     create, merged = sdk(server).chat.completions.create, {"merge3d": {"retention": 0.2}}
@@ -194,6 +194,7 @@ def test_the_tool_recipe(qwen, monkeypatch, capsys):
     create, prompts = Completions.create, []
 
     def steered(self, **asked):
+        asked["tools"][0]["function"]["strict"] = False  # its grammar would replace the dictation
         forced = {} if prompts else {"structured_outputs": {"choice": [call]}}
         extra = asked["extra_body"] | forced | {"return_token_ids": True}
         answer = create(self, **asked | {"extra_body": extra, "max_tokens": 99})
@@ -231,7 +232,7 @@ def test_a_quantised_language_model(tmp_path):
     reference = Reference(write_qwen(tmp_path, "qwen3_vl"))
     tensors = {k: v.clone() for k, v in load_file(tmp_path / "model.safetensors").items()}
     for name in [name for name in tensors if "language_model" in name and "_proj" in name]:
-        tensors[f"{name}_scale"] = scale = tensors[name].abs().amax(1, keepdim=True) / 127
+        tensors[f"{name}_scale"] = scale = tensors[name].abs().amax(1, keepdim=True) / 63  # AVX2
         tensors[name] = (tensors[name] / scale).round().to(torch.int8)
     save_file(tensors, tmp_path / "int8")
     (tmp_path / "int8").replace(tmp_path / "model.safetensors")

@@ -122,7 +122,7 @@ def assert_logprobs(completion, wanted, tolerance=1e-3):
     for step, row in zip(completion.choices[0].logprobs.content, wanted, strict=True):
         for top in step.top_logprobs:
             token = int(top.token.removeprefix("token_id:"))
-            assert top.logprob == pytest.approx(float(row[token]), abs=tolerance)
+            assert top.logprob == pytest.approx(float(row[token]), abs=tolerance), (top, row[token])
 
 
 def assert_error(response, status, *words):

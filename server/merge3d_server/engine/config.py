@@ -13,6 +13,8 @@ class SceneConfig(VerifyAndUpdateConfig):
         model_config.tokenizer_mode = MODE
         # The processor never sees a request, so its cache would only take memory.
         model_config.multimodal_config.mm_processor_cache_gb = 0
+        if model_config.is_moe:  # transformers always does this, and no longer saves the key
+            vars(model_config.hf_text_config).setdefault("norm_topk_prob", True)
         if not model_config.uses_mrope:
             # vLLM lets only M-RoPE models choose their positions. `SceneModel` takes this back.
             text = model_config.hf_text_config
