@@ -221,9 +221,15 @@ def test_qwen3_in_each_engine_mode(tmp_path, mode):
 
 @pytest.mark.slow
 def test_a_mixture_of_experts(tmp_path):
-    with engine(write_qwen(tmp_path, "qwen3_vl_moe"), "eager") as server:
+    """Two layers are as the hub has them, and two as transformers 5 saves them."""
+    reference = Reference(write_qwen(tmp_path, "qwen3_vl_moe"))
+    tensors = {k: v.clone() for k, v in load_file(tmp_path / "model.safetensors").items()}
+    hub = {k: v.mT.contiguous() for k, v in tensors.items() if re.search(r"[01]\.mlp\.experts", k)}
+    save_file(tensors | hub, tmp_path / "mixed")
+    (tmp_path / "mixed").replace(tmp_path / "model.safetensors")
+    with engine(tmp_path, "eager") as server:
         for retention in (1, 0.25):
-            Reference(tmp_path).check(server, [*FRAMES[:2], "?"], retention)
+            reference.check(server, [*FRAMES[:2], "?"], retention)
 
 
 @pytest.mark.slow

@@ -83,7 +83,10 @@ class SceneModel(nn.Module, SupportsMultiModal, SupportsMRoPE, SupportsPP):
             for name, tensor in self.hf_to_vllm_mapper.apply(weights):
                 if name.startswith("language_model."):
                     lacking.discard(name := name.removeprefix("language_model."))
-                    yield name, tensor
+                    # vLLM reads experts as the hub has them. transformers 5 saves them transposed.
+                    axis = {"gate_up_proj": 1, "down_proj": 2}.get(name.partition("experts.")[2])
+                    turned = axis and tensor.shape[axis] != self._deep.shape[2]
+                    yield name, tensor.mT if turned else tensor
 
         loaded = self.language_model.load_weights(language())
         if lacking:
