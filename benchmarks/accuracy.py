@@ -24,10 +24,11 @@ def main() -> None:
     parser.add_argument("--skip", type=int, default=0, help="the first scenes, which were tuned on")
     parser.add_argument("--questions", type=int, default=500, help="at least")
     parser.add_argument("--retention", type=float, default=0.3)
+    parser.add_argument("--methods", nargs="+", default=["merge3d-plus"])
     parser.add_argument("--merger")
     args = parser.parse_args()
     (encoder, language), scenes = load(args.merger), list[str]()
-    methods = ["uncompressed", "merge3d", "merge3d-plus"] + [TUNED] * bool(args.merger)
+    methods = ["uncompressed", *args.methods] + [TUNED] * bool(args.merger)
     marks: dict[str, list[bool]] = {method: [] for method in methods}
     for name, asked in tqdm(islice(sorted(read_questions(args.folder).items()), args.skip, None)):
         scene = encoder.read(frames_of(args.folder, name, 16))
