@@ -36,6 +36,7 @@ class Draft:
     retention: float  # the encoders'
     guided: bool  # whether the geometry is needed
     scored: bool  # and its scores
+    clock: Clock
     known: Signals | None = None
     parts: dict[Part, tuple[Tensor, ...] | None] = field(default_factory=dict)
 
@@ -55,11 +56,11 @@ class Draft:
 class Drafts:
     def __init__(self, backbone: Backbone, cache_bytes: int, report: Report = ignore) -> None:
         self.backbone, self.report = backbone, report
-        self.cache: ByteCache[Any] = ByteCache(cache_bytes)  # in host memory
+        self.cache: ByteCache[Any] = ByteCache(cache_bytes)  # on the backbone's device
 
     def start(self, scene: Scene, retention: float, guided: bool, scored: bool) -> Draft:
         """Gather what the cache holds."""
-        draft = Draft(scene, retention, guided, scored)
+        draft = Draft(scene, retention, guided, scored, Clock(self.backbone.device, self.report))
         known: Signals | None = self.cache.get((scene.digests, retention))
         if known and known.holds(draft.guided, scored):
             self.report("scene_cache_hits", 1)
@@ -76,27 +77,24 @@ class Drafts:
     ) -> Steps[Signals]:
         """Drafts that are `waiting` fill up this one's batches, and get the frames they share."""
         signals = draft.known or (yield from self._encode(draft, waiting))
-        signals, scene = signals.to(self.backbone.device), draft.scene
-        if scene.points is None:
+        if (scene := draft.scene).points is None:
             return signals
         # Added last, so that what is cached depends on pixels alone.
         return replace(signals, places=complete(scene.points, scene.grids, signals.key_2d))
 
     def _encode(self, draft: Draft, waiting: Callable[[], Iterable[Draft]]) -> Steps[Signals]:
         backbone, scene = self.backbone, draft.scene
-        clock, shares = Clock(backbone.device, self.report), [1.0] * len(scene.views)
-        yield from self._complete(draft, waiting, clock)
+        clock, shares = draft.clock, [1.0] * len(scene.views)
+        yield from self._complete(draft, waiting)
         if draft.guided:
-            (found,) = self._columns(draft, self._states(draft))
-            states = to_device(torch.cat(found), backbone.device).split(list(map(len, found)))
+            (states,) = self._columns(draft, self._states(draft))
         if draft.retention < 1:
             looks = unit(backbone.geometry.looks(states, scene.grids))
             shares = budget.allot(looks, scene.grids, scene.digests, draft.retention)
             self._want(draft, self._views(draft, shares))
-            yield from self._complete(draft, waiting, clock)
+            yield from self._complete(draft, waiting)
 
-        columns = self._columns(draft, self._views(draft, shares))
-        seen = Encoding(*(to_device(torch.cat(column), backbone.device) for column in columns))
+        seen = Encoding(*map(torch.cat, self._columns(draft, self._views(draft, shares))))
         if not all(shares):
             sources = budget.sources(looks, scene.grids, shares)
             seen = seen.map(lambda x: x[sources])
@@ -112,7 +110,7 @@ class Drafts:
         if draft.retention < 1:
             each = torch.tensor(shares).repeat_interleave(torch.tensor(scene.grids).prod(1))
             signals = replace(signals, shares=to_device(each, backbone.device))
-        self.cache.put((scene.digests, draft.retention), signals.to("cpu"), signals.nbytes)
+        self.cache.put((scene.digests, draft.retention), signals, signals.nbytes)
         clock.flush()
         self.report("scenes_encoded", 1)
         return signals
@@ -132,9 +130,7 @@ class Drafts:
     def _columns(self, draft: Draft, parts: list[Part]) -> list[tuple[Tensor, ...]]:
         return list(zip(*(draft.parts[part] or () for part in parts), strict=True))
 
-    def _complete(
-        self, draft: Draft, waiting: Callable[[], Iterable[Draft]], clock: Clock
-    ) -> Steps[None]:
+    def _complete(self, draft: Draft, waiting: Callable[[], Iterable[Draft]]) -> Steps[None]:
         while missing := draft.missing:
             kind = missing[0].stage, missing[0].share, draft.shape(missing[0])
             scenes = {
@@ -146,14 +142,14 @@ class Drafts:
             batch = dict(islice(scenes.items(), self.backbone.batch))
             pixels = [scene.pixels(scene.digests.index(p.digest)) for p, scene in batch.items()]
             steps = self._run(missing[0], to_device(torch.stack(pixels), self.backbone.device))
-            columns = [x.cpu() for x in (yield from clock.timed(kind[0], steps))]
+            columns = yield from draft.clock.timed(kind[0], steps)
             for index, part in enumerate(batch):
                 found = tuple(x[index].clone() for x in columns)
                 self.cache.put(part, found, sum(x.nbytes for x in found))
                 for other in (draft, *waiting()):
                     if part in other.parts:
                         other.parts[part] = found
-            clock.flush()
+            draft.clock.flush()
             if kind[0] == "2d":
                 self.report("frames_encoded", len(batch))
 

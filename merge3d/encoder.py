@@ -41,8 +41,7 @@ class Merged:
         return sum(x.nbytes for x in (self.tokens, *vars(self.plan).values()) if x is not None)
 
     def to(self, device: str) -> Self:
-        moved = {k: x.to(device) for k, x in vars(self.plan).items() if x is not None}
-        return type(self)(self.tokens.to(device), Plan(**moved))
+        return type(self)(self.tokens.to(device), self.plan.to(device))
 
 
 class Encoder:

@@ -46,11 +46,13 @@ class Clock:
                 self.add(stage, start)
             yield
 
-    def flush(self) -> None:
-        """Call this once the results are on the host: by then every stamp has been made."""
+    def flush(self, wait: bool = False) -> None:
+        """Report each stage that the device has finished, or `wait` until that is all of them."""
         on_gpu = self._device.type == "cuda"
-        while self._spans:
-            stage, spans = self._spans.popitem()
-            self._report(
-                stage, sum(a.elapsed_time(b) / 1000 if on_gpu else b - a for a, b in spans)
-            )
+        for stage, spans in list(self._spans.items()):
+            if on_gpu and wait:
+                spans[-1][1].synchronize()
+            if not on_gpu or spans[-1][1].query():
+                del self._spans[stage]
+                seconds = (a.elapsed_time(b) / 1000 if on_gpu else b - a for a, b in spans)
+                self._report(stage, sum(seconds))

@@ -55,6 +55,7 @@ def tiny(tiny_path):
     """Tiny VG-LLM with a key, and otherwise the default settings but for short prefill chunks."""
     command = [MERGE3D, "serve", tiny_path, "--served-model-name", "tiny", "--dtype", "float32"]
     command += ["--max-num-batched-tokens", 200, "--max-num-seqs", 32, "--stall-seconds", 3]
+    command += ["--mm-tensor-ipc", "torch_shm"]  # as on a GPU
     no_compiler = {"CXX": "/absent", "TORCHINDUCTOR_CACHE_DIR": str(tiny_path / "kernels")}
     with Server(command, no_compiler, KEY) as s:
         yield s

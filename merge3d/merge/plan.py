@@ -33,6 +33,9 @@ class Plan:
         every = torch.arange(total, device=device)
         return cls(every, every)
 
+    def to(self, device: str) -> Self:
+        return type(self)(**{k: x.to(device) for k, x in vars(self).items() if x is not None})
+
     def apply(self, features: Tensor) -> Tensor:
         """[N, D] to [K, D]."""
         if len(self.kept) == len(features):

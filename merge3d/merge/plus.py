@@ -1,5 +1,7 @@
 """`merge3d-plus`: K clusters that cover the scene, each replaced by a weighted blend."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -44,8 +46,13 @@ def cover(signals: Signals, count: int) -> Plan:
 
 def _sketch(features: Tensor) -> Tensor:
     """Directions from the scene's mean, through a fixed random projection."""
-    seeded = torch.Generator().manual_seed(0)
-    basis = to_device(torch.randn(SKETCH, features.shape[1], generator=seeded), features.device)
+    basis = _basis(features.shape[1], features.device)
     blocks = features.split(block_rows(features, features.shape[1]))
     sketch = torch.cat([dot_rows(block.float(), basis) for block in blocks])
     return F.normalize(sketch - sketch.mean(0), dim=1)
+
+
+@cache
+@torch.inference_mode(False)  # tuning reads it too
+def _basis(width: int, device: torch.device) -> Tensor:
+    return to_device(torch.randn(SKETCH, width, generator=torch.Generator().manual_seed(0)), device)

@@ -13,6 +13,7 @@ from vllm.utils.torch_utils import available_cpu_count
 from merge3d.layers.weights import fingerprint, read_checkpoint
 from merge3d.merge.tuned import Merger
 from merge3d.meter import Report
+from merge3d_server.encoding.buffers import SHARED_BYTES
 from merge3d_server.encoding.pool import Pool
 from merge3d_server.encoding.wire import Setup
 from merge3d_server.settings import MB, Settings
@@ -23,6 +24,7 @@ SMALL_MACHINE_CORES = 8
 # meanwhile, both processes become six times slower.
 ENGINE_SPINS = "3000"
 MERGED_SHARE = 8  # one part in this many of the encoder cache holds merged tokens
+_RANKS = [f"{kind}_parallel_size" for kind in ("tensor", "pipeline", "data", "prefill_context")]
 
 
 def store_defaults() -> dict[str, int]:
@@ -73,6 +75,15 @@ def tune_for_cpu(args: Namespace, config: Any) -> None:
         affordable = min(free, get_cgroup_memory_limit() or free) // 8 // token
         tokens = max(min(CPU_CACHED_TOKENS, affordable), args.max_model_len)
         args.kv_cache_memory_bytes = token * (tokens + 256)
+
+
+def share_memory(args: Namespace, on_cpu: bool) -> None:
+    """The engine maps the encoders' buffers. vLLM allows that only where it has one worker."""
+    spawns = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD") == "spawn"
+    possible = spawns and not on_cpu and all(getattr(args, name) == 1 for name in _RANKS)
+    args.mm_tensor_ipc = args.mm_tensor_ipc or ("torch_shm" if possible else "direct_rpc")
+    if args.mm_tensor_ipc == "torch_shm":
+        os.environ.setdefault("VLLM_MSGPACK_ZERO_COPY_THRESHOLD", str(SHARED_BYTES))
 
 
 def engine_gpus(parallel: Any) -> list[torch.device]:

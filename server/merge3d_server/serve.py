@@ -83,6 +83,7 @@ def _parser() -> Any:
     make_arg_parser(parser).set_defaults(
         **store_defaults(),
         model=None,
+        mm_tensor_ipc=None,
         host="127.0.0.1",
         allowed_origins=[],
         enable_offline_docs=True,
@@ -119,7 +120,7 @@ def _complete(args: Namespace) -> None:
     from merge3d.backbones import CPU_MODEL, GPU_MODEL, family_of
     from merge3d.layers.weights import fingerprint, read_checkpoint
     from merge3d.merge.tuned import Merger
-    from merge3d_server.machine import tune_for_cpu
+    from merge3d_server.machine import share_memory, tune_for_cpu
     from merge3d_server.template import chat_template
 
     on_cpu = current_platform.is_cpu()
@@ -156,6 +157,7 @@ def _complete(args: Namespace) -> None:
     args.max_model_len = args.max_model_len or min(context, positions)
     if on_cpu:
         tune_for_cpu(args, config)
+    share_memory(args, on_cpu)
 
 
 def _device(name: str, gpus: int) -> str:

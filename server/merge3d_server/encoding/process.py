@@ -17,14 +17,15 @@ from setproctitle import setproctitle
 
 from merge3d.backbones import family_of
 from merge3d.backbones.backbone import Backbone
-from merge3d.encoder import Encoder
+from merge3d.encoder import Encoder, Merged
 from merge3d.layers.weights import Weights, read_checkpoint
 from merge3d.rehearsal import gpu_bytes, rehearse
 from merge3d_server.encoding import wire
+from merge3d_server.encoding.buffers import Lender
 from merge3d_server.encoding.queue import Queue
 
 
-def main(link: socket.socket) -> None:
+def main(link: socket.socket, loans: socket.socket) -> None:
     inbox = SimpleQueue[tuple[Any, float]]()
     threading.Thread(target=_listen, args=(link.makefile("rb"), inbox), daemon=True).start()
     send = partial(wire.send, link.makefile("wb"))
@@ -42,15 +43,21 @@ def main(link: socket.socket) -> None:
     if backbone.cold:
         rehearse(backbone, 1)  # a GPU's larger scene follows, but a size of one has its own kernels
         ctypes.CDLL(None).malloc_trim(0)  # what making them took
-    share = gpu_bytes(backbone, setup.max_frames) / torch.cuda.mem_get_info()[1] if on_gpu else 0
+    share = 0.0
+    if on_gpu:
+        needed = gpu_bytes(backbone, setup.max_frames) + setup.cache_bytes
+        share = needed / torch.cuda.mem_get_info()[1]
     send(wire.Ready(share))
 
     def report(name: str, amount: float) -> None:
         send(wire.Measured(name, amount))
         send(wire.Measured("cache_bytes", encoder.drafts.cache.nbytes))
 
+    def reply(done: wire.Done) -> None:
+        send(wire.Done(done.number, Merged(lender.lend(done.merged.tokens), done.merged.plan)))
+
     encoder = Encoder(backbone, setup.cache_bytes, report, setup.merger)
-    queue = Queue(encoder, send)
+    lender, queue = Lender(loans), Queue(encoder, reply)
     while True:
         if queue and inbox.empty():
             queue.step()
@@ -72,7 +79,7 @@ def _listen(file: IO[bytes], inbox: SimpleQueue[tuple[Any, float]]) -> None:
 
 if __name__ == "__main__":
     try:
-        main(socket.socket(fileno=int(sys.argv[1])))
+        main(*(socket.socket(fileno=int(number)) for number in sys.argv[1:]))
     except Exception:
         traceback.print_exc()
         os._exit(1)  # an orderly exit would wait for the listener, and for a GPU that may be stuck

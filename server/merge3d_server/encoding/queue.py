@@ -11,8 +11,7 @@ from dataclasses import dataclass, field
 import torch
 
 from merge3d.drafts import Draft
-from merge3d.encoder import Encoder
-from merge3d.meter import Clock
+from merge3d.encoder import Encoder, Merged
 from merge3d_server.encoding.wire import Done, Job
 
 FRAME_WORK = 8  # an unseen frame's work, where a known frame in a new scene is 1
@@ -88,11 +87,11 @@ class Queue:
             yield None
         steps = encoder.drafts.encode(task.draft, lambda: (t.draft for t in self._wanted()))
         signals = yield from steps
-        clock = Clock(encoder.backbone.device, encoder.report)
+        clock = task.draft.clock
         while True:
             job, start = next(iter(task.jobs.values())), clock.now()
             merged = encoder.merge(signals, job.options)
             clock.add("merge", start)
-            merged = merged.to("cpu")
-            clock.flush()
-            yield Done(job.number, merged)
+            plan = merged.plan.to("cpu")
+            clock.flush(wait=True)
+            yield Done(job.number, Merged(merged.tokens, plan))

@@ -71,7 +71,7 @@ def send(file: IO[bytes], message: object) -> None:
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """A tensor's memory goes straight into the socket."""
-        if type(value) is not Tensor:  # a parameter comes back here with its data
+        if type(value) is not Tensor or value.is_meta:  # a parameter comes back with its data
             return NotImplemented
         return _tensor, (value.contiguous().view(torch.uint8).numpy(), value.dtype)
 

@@ -16,6 +16,7 @@ from cachetools import LRUCache
 from merge3d.encoder import Merged
 from merge3d.meter import Report
 from merge3d_server.encoding import wire
+from merge3d_server.encoding.buffers import borrow
 
 REMEMBERED_FRAMES = 2**14
 
@@ -33,12 +34,13 @@ class Worker:
         self.cache_bytes = 0.0
         self._error: EncoderError | None = None
 
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
+        (ours, theirs), (self._loans, lender) = socket.socketpair(), socket.socketpair()
+        with ours, theirs, lender:
+            ends = theirs.fileno(), lender.fileno()
             # In a session of its own, so that Ctrl-C leaves it to finish the open requests.
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.process", str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
+                [sys.executable, "-P", "-m", f"{__package__}.process", *map(str, ends)],
+                pass_fds=ends,
                 start_new_session=True,
                 env=os.environ | {"GOMP_SPINCOUNT": "0"},  # an idle thread leaves its core at once
             )
@@ -68,7 +70,7 @@ class Worker:
 
     def _listen(self) -> None:
         try:
-            with suppress(EOFError, OSError, pickle.UnpicklingError):
+            with self._loans, suppress(EOFError, OSError, pickle.UnpicklingError):
                 while True:
                     self._receive(pickle.load(self._from))
         finally:
@@ -85,8 +87,10 @@ class Worker:
         match message:
             case wire.Ready():
                 self.ready.set_result(message)
-            case wire.Done(number, merged) if found := self.jobs.get(number):
-                _settle(found[1].set_result, merged)
+            case wire.Done(number, merged):
+                tokens = borrow(self._loans, merged.tokens)
+                if found := self.jobs.get(number):
+                    _settle(found[1].set_result, Merged(tokens, merged.plan))
             case wire.Measured("cache_bytes", amount):
                 self.cache_bytes = amount
             case wire.Measured(name, amount):
