@@ -1,5 +1,7 @@
 """Real frames as files that no server has seen. What the fast setting does depends on content."""
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -26,7 +28,9 @@ class Footage:
             return [video(clip, preset="veryfast", g="50")]
         if kind == "JPEG":
             return [encode(self._unseen(path, CAMERA), "JPEG", quality=92) for path in paths]
-        return [encode(self._unseen(path, (640, 480)), compress_level=3) for path in paths]
+        with ThreadPoolExecutor() as pool:
+            images = pool.map(self._unseen, paths, [(640, 480)] * frames)
+            return list(pool.map(partial(encode, compress_level=3), images))
 
     def _unseen(self, path: Path, size: tuple[int, int]) -> Image.Image:
         pixels = np.asarray(Image.open(path).convert("RGB").resize(size))

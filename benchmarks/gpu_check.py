@@ -4,6 +4,7 @@ The weights come from a formula, so nothing is downloaded. Without vLLM it check
 """
 
 import platform
+import re
 import sys
 import traceback
 from argparse import Namespace
@@ -46,8 +47,11 @@ def memory(args: Namespace) -> Iterator[Row]:
     backbone = Backbone(VGLLM, config, Weights(tensors, args.device, dtype))
     row: Row = {"frames of 518x518": args.max_frames}
     if args.device.type == "cuda":
+        backbone.compile()  # as the server does
         torch.cuda.empty_cache()
-        row["MB that the server sets aside"] = gpu_bytes(backbone, args.max_frames) // MB
+        row["MB that the server sets aside, beside its cache"] = (
+            gpu_bytes(backbone, args.max_frames) // MB
+        )
     cost = compare({"": partial(rehearse, backbone, args.max_frames)}, args.device, 1)[""]
     yield row | {"working MB": round(cost.extra_mb), "seconds": cost.seconds}
 
@@ -78,6 +82,7 @@ def main() -> None:
     parser = vgllm.parser(__doc__)
     parser.add_argument("--max-frames", type=int, default=64 if torch.cuda.is_available() else 4)
     parser.add_argument("--out", type=Path, default="gpu-check.md")
+    parser.add_argument("--only", default="", help="a pattern for the titles of the sections")
     args, failed = parser.parse_args(), []
     with args.out.open("w") as report, TemporaryDirectory() as folder:
 
@@ -87,6 +92,8 @@ def main() -> None:
 
         write("# Merge3D GPU check")
         for title, section in sections(args, Path(folder)).items():
+            if not re.search(args.only, title):
+                continue
             write(f"## {title}")
             try:
                 write(table(rows := list(section())))

@@ -17,7 +17,7 @@ from tests.support.parity import FIRST, SIXTEEN_BIT_LIMIT, first_token_error, me
 from tests.support.samples import unseen_files
 from tests.support.servers import MERGE3D, Server
 
-FLOAT32_LIMIT = 0.01  # a GPU's convolutions and attention may multiply in TF32
+FLOAT32_LIMIT = 0.01
 
 
 def parity(folder: Path) -> Iterator[Row]:
@@ -62,14 +62,14 @@ def speed(args: Namespace, folder: Path) -> Iterator[Row]:
         largest = Request(unseen_files("PNG", args.max_frames, (518, 518)))
         seconds = Chat(server, retention=0.99, method="visionzip-3d")(largest).first_token
         yield {"request": "the largest scene", "retention": 0.99, "first token (s)": seconds}
-        for retention in (1, 0.1):
-            ask, runs = Chat(server, retention=retention), []
+        for options in (qwen.SETTINGS[0], *qwen.SETTINGS[-2:]):
+            ask, runs = Chat(server, **options), []
             for _ in range(args.repeats):
                 files = unseen_files("PNG", args.frames)
                 runs.append([ask(Request(files, question, 65)) for question in ("What?", "Why?")])
             names = f"{args.frames} cold frames", "follow-up"
             for name, timings in zip(names, zip(*runs, strict=True), strict=True):
-                yield {"request": name, "retention": retention} | {
+                yield {"request": name, **options} | {
                     "first token (s)": median(t.first_token for t in timings),
                     "tokens/s": median(64 / (t.total - t.first_token) for t in timings),
                 }

@@ -53,7 +53,7 @@ def vggt(backbone: Backbone, pixels: Tensor) -> Tensor:
 def fused(backbone: Backbone, pixels: Tensor, retention: float = 1) -> Tensor:
     digests = tuple(f"{index:04x}" for index in range(len(pixels)))
     shapes = ((pixels.shape[2], pixels.shape[3]),) * len(pixels)
-    scene = Scene(tuple(pixels.cpu()), digests, shapes, backbone.layout.cell)
+    scene = Scene(tuple(pixels), digests, shapes, backbone.layout.cell)
     drafts = Drafts(backbone, cache_bytes=0)
     return finish(drafts.encode(drafts.start(scene, retention, True, True))).fused
 
@@ -76,11 +76,14 @@ def encoders(size: str, frames: int, device: torch.device, repeats: int) -> Iter
     dtype = default_dtype(device)
     config, tensors = load(size, device, dtype)
     backbone = Backbone(VGLLM, config, Weights(tensors, device, dtype))
+    if device.type == "cuda":
+        backbone.compile()  # as the server does
     pixels = torch.randint(256, (frames, 3, 336, 518), dtype=torch.uint8, device=device)
+    on_host = pixels.cpu()
     calls: dict[str, Callable[[], object]] = {
         "VGGT and its projector": partial(vggt, backbone, pixels),
-        "both encoders, with scores": partial(fused, backbone, pixels),
-        "the same at encoder_retention 0.375": partial(fused, backbone, pixels, 0.375),
+        "both encoders, with scores": partial(fused, backbone, on_host),
+        "the same at encoder_retention 0.375": partial(fused, backbone, on_host, 0.375),
         "plain eager specification": partial(plain.PlainEncoders(config, tensors), pixels),
     }
     for name, cost in compare(calls, device, repeats).items():

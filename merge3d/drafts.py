@@ -66,10 +66,10 @@ class Drafts:
             self.report("scene_cache_hits", 1)
             draft.known = known
             return draft
+        if retention == 1:  # first: a GPU works on it while the guide's small steps are queued
+            self._want(draft, self._views(draft, [1] * len(scene.views)))
         if draft.guided:
             self._want(draft, self._states(draft))
-        if retention == 1:
-            self._want(draft, self._views(draft, [1] * len(scene.views)))
         return draft
 
     def encode(
@@ -141,7 +141,8 @@ class Drafts:
             }
             batch = dict(islice(scenes.items(), self.backbone.batch))
             pixels = [scene.pixels(scene.digests.index(p.digest)) for p, scene in batch.items()]
-            steps = self._run(missing[0], to_device(torch.stack(pixels), self.backbone.device))
+            pixels = [to_device(frame, self.backbone.device) for frame in pixels]
+            steps = self._run(missing[0], torch.stack(pixels))
             columns = yield from draft.clock.timed(kind[0], steps)
             for index, part in enumerate(batch):
                 found = tuple(x[index].clone() for x in columns)

@@ -69,5 +69,6 @@ class Scene:
 
     def pixels(self, index: int) -> Tensor:
         """A frame as the encoders see it. A low one is centred on white, as VGGT pads its own."""
-        spare = self.shapes[index][0] - self.views[index].shape[1]
-        return F.pad(self.views[index], (0, 0, spare // 2, spare - spare // 2), value=255)
+        view = self.views[index]
+        spare = self.shapes[index][0] - view.shape[1]
+        return F.pad(view, (0, 0, spare // 2, spare - spare // 2), value=255) if spare else view

@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedConfig
 
 from merge3d.backbones.layout import FRAME_TOKENS, Layout
@@ -18,19 +17,13 @@ from merge3d.layers.steps import Steps
 from merge3d.layers.weights import Weights
 from merge3d.scene import Shape
 
-COMPILED_VARIANTS = 32  # of one kind of block. PyTorch would go back to eager after 8
-
 
 class Tower(Protocol):
-    blocks: list[nn.Module]  # the parts that repeat, and are worth compiling
-
     def __call__(self, pixels: Tensor, share: float) -> Steps[Encoding]:
         """Each frame's tokens, [F, T, ...], with `share` of its patches in the deep layers."""
 
 
 class Geometry(Protocol):
-    blocks: list[nn.Module]
-
     def embed(self, pixels: Tensor, grid: Shape, retention: float) -> Steps[Tensor]:
         """The part that sees each frame alone, and so can serve any scene: [F, ...]."""
 
@@ -93,8 +86,6 @@ class Backbone:
         self.cold = can_export(weights) and getattr(self.tower, "exported", False)
 
     def compile(self, backend: object = "inductor") -> None:
-        """Blocks of a kind share their graphs, for any number of frames and patches."""
-        self.cold = True
-        torch._dynamo.config.recompile_limit = COMPILED_VARIANTS
-        for block in (*self.tower.blocks, *self.geometry.blocks):
-            block.compile(backend=backend, dynamic=True)
+        for part in (self.tower, self.geometry):
+            for rotary in getattr(part, "rotaries", ()):
+                rotary.compile(backend)

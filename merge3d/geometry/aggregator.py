@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from merge3d.layers.attention import Attention, rotate
+from merge3d.layers.attention import Attention
 from merge3d.layers.encoding import Encoding
 from merge3d.layers.patches import PatchGroups
+from merge3d.layers.rotary import Rotary
 from merge3d.layers.steps import Steps
 
 PATCH = 14
@@ -47,12 +48,10 @@ class _SelfAttention(nn.Module):
         super().__init__()
         self.qkv, self.proj = nn.Linear(width, 3 * width), nn.Linear(width, width)
         self.q_norm, self.k_norm = nn.LayerNorm(HEAD_WIDTH), nn.LayerNorm(HEAD_WIDTH)
+        self.rotary = Rotary(width // HEAD_WIDTH, HEAD_WIDTH // 4)
 
     def forward(self, x: Tensor, rope: Tensor, attention: Attention, across: bool) -> Tensor:
-        q, k, v = self.qkv(x).unflatten(-1, (3, -1, HEAD_WIDTH)).unbind(2)  # [F, T, heads, 64]
-        cos, sin = rope[:, :, None].unbind(-2)
-        q = rotate(self.q_norm(q.float()), cos, sin, HEAD_WIDTH // 4).to(v.dtype)
-        k = rotate(self.k_norm(k.float()), cos, sin, HEAD_WIDTH // 4).to(v.dtype)
+        q, k, v = self.rotary(self.qkv(x), rope, self.q_norm, self.k_norm)
         batch = 1 if across else len(x)
         q, k, v = (part.reshape(batch, -1, *part.shape[2:]).transpose(1, 2) for part in (q, k, v))
         return self.proj(attention(q, k, v).reshape(x.shape))

@@ -28,8 +28,8 @@ class DINOv2:
             checkpoint or CHECKPOINT, dtype=weights.dtype, attn_implementation=IMPLEMENTATION
         )
         self.model.to(weights.device).requires_grad_(False)
-        self.blocks = list(self.model.encoder.layer)
-        self._stack = Stack(self.blocks, special=1, runner=fastest_runner(weights))
+        layers = list(self.model.encoder.layer)
+        self._stack = Stack(layers, special=1, runner=fastest_runner(weights))
         self._width = self.model.config.hidden_size
 
     def embed(self, pixels: Tensor, grid: Shape, retention: float) -> Steps[Tensor]:

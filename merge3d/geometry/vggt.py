@@ -13,7 +13,7 @@ from transformers import Dinov2WithRegistersConfig, Dinov2WithRegistersModel
 from transformers.image_utils import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from transformers.utils import cached_file
 
-from merge3d.geometry.aggregator import PATCH, SPECIAL, Aggregator, VGGTConfig
+from merge3d.geometry.aggregator import PATCH, SPECIAL, Aggregator, Block, VGGTConfig
 from merge3d.layers.attention import IMPLEMENTATION
 from merge3d.layers.encoding import Encoding, normalise, pool_patches
 from merge3d.layers.linear import pack_linears, widen_stream
@@ -56,9 +56,9 @@ class VGGT:
         self._dtype = weights.dtype
         self._ready(self.dino)
         self._ready(self.aggregator)
-        layers, aggregator = list(self.dino.encoder.layer), self.aggregator
-        self._stack = Stack(layers, special=SPECIAL)
-        self.blocks = [*layers, *aggregator.frame_blocks, *aggregator.global_blocks]
+        self._stack = Stack(list(self.dino.encoder.layer), special=SPECIAL)
+        blocks = self.aggregator.modules()
+        self.rotaries = [block.attn.rotary for block in blocks if isinstance(block, Block)]
 
     def embed(self, pixels: Tensor, grid: Shape, retention: float) -> Steps[Tensor]:
         x = self.dino.embeddings(normalise(pixels, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD))

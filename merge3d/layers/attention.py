@@ -2,12 +2,14 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 
 from merge3d.layers.encoding import Encoding
@@ -16,8 +18,12 @@ from merge3d.layers.linear import dot_rows
 IMPLEMENTATION = "merge3d"
 """The `attn_implementation` under which transformers' layers call the active `Attention`."""
 
-_active = threading.local()  # torch.compile cannot follow a context variable
+_active = threading.local()
 CHANNEL_STEP = 8  # the flash kernel takes widths that are multiples of this
+# cuDNN's kernel is twice as fast, but takes 0.1 s to prepare each new shape. Frames come in many
+# shapes and numbers, so only attention across a scene repays that.
+CUDNN_TOKENS = 4096
+_ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass
@@ -32,11 +38,12 @@ class Attention:
         """All of [B, heads, T, width]. Returns [B, T, heads, width]."""
         if self.observe:
             self.seen = q, k
-        if self.size is None:
-            return F.scaled_dot_product_attention(q, k, v).transpose(1, 2)
-        bias = self.size.log().to(q.dtype).view(q.shape[0], 1, 1, -1)
-        weighted = F.scaled_dot_product_attention if q.is_cpu else biased_by_a_channel
-        return weighted(q, k, v, bias).transpose(1, 2)
+        with sdpa_kernel(_ANY_SHAPE) if q.is_cuda and q.shape[2] < CUDNN_TOKENS else nullcontext():
+            if self.size is None:
+                return F.scaled_dot_product_attention(q, k, v).transpose(1, 2)
+            bias = self.size.log().to(q.dtype).view(q.shape[0], 1, 1, -1)
+            weighted = F.scaled_dot_product_attention if q.is_cpu else biased_by_a_channel
+            return weighted(q, k, v, bias).transpose(1, 2)
 
     def encoding(self, features: Tensor, scored: bool) -> Encoding:
         """The observed call's keys and, if `scored`, its scores, shaped like `features`."""
@@ -87,12 +94,6 @@ def received(q: Tensor, k: Tensor, size: Tensor | None = None) -> Tensor:
             logits = logits.add_(bias) if grouped else logits
             total[some] += weight[some, :, start : start + rows] @ logits.softmax(-1)
     return total.view(batch, heads, length).mean(1) / (size * size.sum(1, keepdim=True))
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor, span: int) -> Tensor:
-    """Rotary positions on channel pairs `span` apart. `sin` is negated for each pair's first."""
-    partner = x.unflatten(-1, (-1, 2, span)).flip(-2).flatten(-3)
-    return torch.addcmul(x * cos, partner, sin).to(x.dtype)
 
 
 def _from_transformers(

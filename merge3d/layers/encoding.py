@@ -28,7 +28,8 @@ class Encoding:
 
 def to_device(x: Tensor, device: torch.device) -> Tensor:
     """A plain copy from the host would first wait for all of a GPU's work."""
-    return x.to(device, non_blocking=True)
+    pin = x.is_cpu and device.type == "cuda"
+    return (x.pin_memory() if pin else x).to(device, non_blocking=True)
 
 
 def normalise(pixels: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:

@@ -29,7 +29,7 @@ from merge3d.scene import Frame
 
 T = TypeVar("T")
 U = TypeVar("U")
-MAX_THREADS = 8
+MAX_THREADS = 16
 LONG_CAPTURE_PIXELS = 3_000_000  # what each frame beyond `max_frames` adds to a request's limit
 
 

@@ -15,14 +15,16 @@ from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import (
     Qwen2_5_VisionTransformerPretrainedModel,
 )
 
-from merge3d.layers.attention import Attention, rotate
+from merge3d.layers.attention import Attention
 from merge3d.layers.encoding import Encoding, normalise, to_device
 from merge3d.layers.linear import pack_linears
 from merge3d.layers.patches import SHALLOW_LAYERS, PatchGroups
+from merge3d.layers.rotary import Rotary
 from merge3d.layers.steps import Steps
 from merge3d.layers.weights import Weights
 
 ROPE_BASE = 10_000
+ALIGNMENT = 64
 
 
 class QwenTower:
@@ -32,10 +34,12 @@ class QwenTower:
         self.model = weights.build(
             lambda: Qwen2_5_VisionTransformerPretrainedModel(vision), weights.prefix("visual.")
         )
+        for block in self.model.blocks:
+            _align(block.mlp)
+            block.norm1, block.norm2 = map(_fused, (block.norm1, block.norm2))
         pack_linears(self.model)
-        width = vision.hidden_size // vision.num_heads
-        self._projections = [Projection(block, width) for block in self.model.blocks]
-        self.blocks = [*self._projections, *(block.mlp for block in self.model.blocks)]
+        self._rotary = Rotary(vision.num_heads, vision.hidden_size // vision.num_heads // 2)
+        self.rotaries = [self._rotary]
 
     def __call__(self, pixels: Tensor, share: float) -> Steps[Encoding]:
         """[F, T, ...] in raster order. A partial token at the right or the bottom is left out."""
@@ -53,7 +57,7 @@ class QwenTower:
         for depth, block in enumerate(self.model.blocks):
             if depth == SHALLOW_LAYERS:
                 groups = PatchGroups(x, share)
-            qkv = self._projections[depth](x, rope)
+            qkv = self._rotary(block.attn.qkv(block.norm1(x)), rope)
             if depth in config.fullatt_block_indexes:
                 mixed = last(*(part.transpose(1, 2) for part in qkv))
             else:
@@ -70,17 +74,20 @@ class QwenTower:
         return Encoding(features, seen.key, seen.score).map(lambda x: x[:, raster])
 
 
-class Projection(nn.Module):
-    """A block's way from its input to queries, keys and values, [F, P, heads, width]."""
+def _align(mlp: Any) -> None:
+    """Pad the hidden width with zeros. A GPU's fast kernels do not take the checkpoint's 3,420."""
+    if spare := -mlp.up_proj.out_features % ALIGNMENT:
+        for layer in (mlp.gate_proj, mlp.up_proj):
+            layer.weight.data = F.pad(layer.weight, (0, 0, 0, spare))
+            layer.bias.data = F.pad(layer.bias, (0, spare))
+        mlp.down_proj.weight.data = F.pad(mlp.down_proj.weight, (0, spare))
 
-    def __init__(self, block: Any, width: int) -> None:
-        super().__init__()
-        self.norm, self.qkv, self._width = block.norm1, block.attn.qkv, width
 
-    def forward(self, x: Tensor, rope: Tensor) -> tuple[Tensor, ...]:
-        cos, sin = rope.split(1, dim=2)
-        q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, -1, self._width)).unbind(2)
-        return rotate(q, cos, sin, self._width // 2), rotate(k, cos, sin, self._width // 2), v
+def _fused(norm: Any) -> nn.Module:
+    """PyTorch's own norm is one kernel, where transformers' is eight."""
+    fused = nn.RMSNorm(len(norm.weight), norm.variance_epsilon)
+    fused.weight = norm.weight
+    return fused
 
 
 def embed_patches(pixels: Tensor, model: Any, order: Tensor, grid: tuple[int, int]) -> Tensor:

@@ -12,9 +12,10 @@ from merge3d.layers.attention import Attention
 from merge3d.layers.encoding import Encoding, normalise, to_device
 from merge3d.layers.linear import pack_linears
 from merge3d.layers.patches import SHALLOW_LAYERS, PatchGroups
+from merge3d.layers.rotary import Rotary
 from merge3d.layers.steps import Steps
 from merge3d.layers.weights import Weights
-from merge3d.towers.qwen import Projection, embed_patches, rotary
+from merge3d.towers.qwen import embed_patches, rotary
 
 
 class Qwen3Tower:
@@ -24,8 +25,8 @@ class Qwen3Tower:
         self.model = weights.build(lambda: Qwen3VLVisionModel(vision), weights.prefix("visual."))
         pack_linears(self.model)
         self._width = vision.hidden_size // vision.num_heads
-        self._projections = [Projection(block, self._width) for block in self.model.blocks]
-        self.blocks = [*self._projections, *(block.mlp for block in self.model.blocks)]
+        self._rotary = Rotary(vision.num_heads, self._width // 2)
+        self.rotaries = [self._rotary]
 
     def __call__(self, pixels: Tensor, share: float) -> Steps[Encoding]:
         """A token's features are its row for the language model, and then each depth's row."""
@@ -35,7 +36,8 @@ class Qwen3Tower:
         order = torch.arange(rows * columns).view(rows // unit, unit, -1, unit).transpose(1, 2)
         order = to_device(order.flatten(), pixels.device)  # a token's patches come together
         x = embed_patches(normalise(pixels, [0.5] * 3, [0.5] * 3), model, order, (rows, columns))
-        table = model.pos_embed.weight.T.unflatten(1, (model.num_grid_per_side, -1))[None].float()
+        table = model.pos_embed.weight.unflatten(0, (1, model.num_grid_per_side, -1))
+        table = table.float().permute(0, 3, 1, 2)  # channels last, where a GPU is far faster
         table = F.interpolate(table, (rows, columns), mode="bilinear", align_corners=True)
         x = x + table.flatten(2).mT[:, order].to(x.dtype)
         rope = rotary(order, columns, self._width)
@@ -47,7 +49,7 @@ class Qwen3Tower:
                 x, groups = y, PatchGroups(y, share)
                 y = members = groups.typical(x)
                 rope, attention = groups.typical(rope), Attention(groups.size, observe=True)
-            qkv = self._projections[depth](y, rope)
+            qkv = self._rotary(block.attn.qkv(block.norm1(y)), rope)
             y = y + block.attn.proj(attention(*(part.transpose(1, 2) for part in qkv)).flatten(2))
             y = y + block.mlp(block.norm2(y))
             if depth in config.deepstack_visual_indexes:

@@ -26,8 +26,7 @@ class SigLIP:
         self.model = weights.build(lambda: SmolVLMVisionTransformer(vision), "model.vision_model.")
         self.connector = weights.build(lambda: SmolVLMConnector(config), "model.connector.")
         pack_linears(self.connector)
-        self.blocks = list(self.model.encoder.layers)
-        self._stack = Stack(self.blocks, None, runner=fastest_runner(weights))
+        self._stack = Stack(list(self.model.encoder.layers), None, runner=fastest_runner(weights))
 
         # transformers works out the positions in every call, and waits for the GPU as it does.
         self._patch, self._side = vision.patch_size, vision.image_size // vision.patch_size

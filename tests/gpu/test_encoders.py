@@ -47,18 +47,19 @@ def test_no_merge_waits_for_the_gpu(method):
 
 
 @pytest.mark.parametrize("backend", ["counted", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_compiled_blocks_give_the_same_tokens_with_few_graphs(tiny_path, backend, monkeypatch):
+def test_compiled_encoders_give_the_same_tokens_and_never_compile_again(
+    tiny_path, backend, monkeypatch
+):
     monkeypatch.setattr("merge3d.layers.linear._on_onednn", lambda x: False)  # as on a GPU
     eager, compiled = (Encoder.load(str(tiny_path)) for _ in range(2))
     eager.backbone.batch = compiled.backbone.batch = 16
     torch._dynamo.reset()
     counter = CompileCounter()
     compiled.backbone.compile(counter if backend == "counted" else backend)
-    for frames in (1, 2):
-        rehearse(compiled.backbone, frames)
+    rehearse(compiled.backbone, 4)
     rehearsed = counter.frame_count
     for frames in ([A], [A, B, C]):
         torch.testing.assert_close(compiled(frames).tokens, eager(frames).tokens, atol=2e-3, rtol=0)
         compiled(frames, encoder_retention=0.4)
-    assert counter.frame_count == rehearsed <= 24
+    assert counter.frame_count == rehearsed <= 2
     assert rehearsed or backend == "inductor"

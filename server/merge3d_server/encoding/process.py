@@ -41,10 +41,11 @@ def main(link: socket.socket, loans: socket.socket) -> None:
     if setup.compiled:
         backbone.compile()
     if backbone.cold:
-        rehearse(backbone, 1)  # a GPU's larger scene follows, but a size of one has its own kernels
+        rehearse(backbone, 1)
         ctypes.CDLL(None).malloc_trim(0)  # what making them took
     share = 0.0
     if on_gpu:
+        torch.set_num_threads(1)  # what is left for the host is too small to share out
         needed = gpu_bytes(backbone, setup.max_frames) + setup.cache_bytes
         share = needed / torch.cuda.mem_get_info()[1]
     send(wire.Ready(share))
