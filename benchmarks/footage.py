@@ -1,9 +1,9 @@
 """Real frames as files that no server has seen. What the fast setting does depends on content."""
 
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -18,7 +18,10 @@ class Footage:
         self._seeds = count()
 
     def files(self, kind: str, frames: int, take: int = 0) -> list[bytes]:
-        """PNGs, 12-megapixel JPEGs, or one 10-second 720p video. Each `take` starts elsewhere."""
+        """640x480 PNGs or small JPEGs, 12-megapixel JPEGs, or one 10-second 720p video.
+
+        Each `take` starts elsewhere.
+        """
         stride = max(1, min(self._stride, len(self._frames) // frames))
         start = 37 * take % max(1, len(self._frames) - stride * (frames - 1))
         paths = (self._frames * frames)[start::stride][:frames]
@@ -28,9 +31,10 @@ class Footage:
             return [video(clip, preset="veryfast", g="50")]
         if kind == "JPEG":
             return [encode(self._unseen(path, CAMERA), "JPEG", quality=92) for path in paths]
+        form: Any = {"format": "JPEG", "quality": 90} if kind != "PNG" else {"compress_level": 3}
         with ThreadPoolExecutor() as pool:
             images = pool.map(self._unseen, paths, [(640, 480)] * frames)
-            return list(pool.map(partial(encode, compress_level=3), images))
+            return list(pool.map(lambda image: encode(image, **form), images))
 
     def _unseen(self, path: Path, size: tuple[int, int]) -> Image.Image:
         pixels = np.asarray(Image.open(path).convert("RGB").resize(size))

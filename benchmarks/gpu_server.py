@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -52,7 +53,7 @@ def parity(folder: Path) -> Iterator[Row]:
 
 def qwen_speed(args: Namespace, folder: Path) -> Iterator[Row]:
     size, frames = ("8B", 16) if args.size == "full" else ("qwen3_vl", args.frames)
-    return qwen.speed(folder, size, lambda count: unseen_files("PNG", count), frames, args.repeats)
+    return qwen.speed(folder, size, {"PNG": partial(unseen_files, "PNG")}, frames, args.repeats)
 
 
 def speed(args: Namespace, folder: Path) -> Iterator[Row]:
@@ -66,7 +67,8 @@ def speed(args: Namespace, folder: Path) -> Iterator[Row]:
             ask, runs = Chat(server, **options), []
             for _ in range(args.repeats):
                 files = unseen_files("PNG", args.frames)
-                runs.append([ask(Request(files, question, 65)) for question in ("What?", "Why?")])
+                bodies = [ask.body(Request(files, question, 65)) for question in ("What?", "Why?")]
+                runs.append(list(map(ask.send, bodies)))
             names = f"{args.frames} cold frames", "follow-up"
             for name, timings in zip(names, zip(*runs, strict=True), strict=True):
                 yield {"request": name, **options} | {

@@ -62,7 +62,11 @@ class Chat:
         self.server, self.options = server, options
 
     def __call__(self, request: Request) -> Timing:
-        start, files, kind = time.perf_counter(), request.files, "image_url"
+        start = time.perf_counter()
+        return self.send(self.body(request), start)
+
+    def body(self, request: Request) -> bytes:
+        files, kind = request.files, "image_url"
         if request.is_video and self.options:
             kind = "video_url"
         elif request.is_video:
@@ -75,7 +79,11 @@ class Chat:
             **{"stream": True, "stream_options": {"include_usage": True}},
             **({"merge3d": self.options} if self.options else {}),
         }
-        return self._stream(start, "/v1/chat/completions", json=body)
+        return json.dumps(body).encode()
+
+    def send(self, body: bytes, start: float | None = None) -> Timing:
+        start, headers = start or time.perf_counter(), {"Content-Type": "application/json"}
+        return self._stream(start, "/v1/chat/completions", content=body, headers=headers)
 
     def together(self, requests: Sequence[Request]) -> None:
         with ThreadPoolExecutor(len(requests)) as clients:

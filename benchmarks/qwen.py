@@ -7,9 +7,10 @@ import tempfile
 import time
 from argparse import ArgumentParser
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
-from itertools import count
+from itertools import count, product
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -24,10 +25,9 @@ from merge3d_server.machine import cpu_dtype
 from tests.support.qwen import SIZES, write_qwen
 from tests.support.servers import MERGE3D, Server
 
-CLIENTS, ANSWER_TOKENS = 8, 64
+CLIENTS = 8
 SETTINGS = [
     {"retention": 1.0},
-    {"retention": 0.5},
     {"retention": 0.3},
     {"retention": 0.1},
     {"retention": 0.5, "encoder_retention": 0.375},
@@ -37,46 +37,45 @@ Files = Callable[[int], list[bytes]]
 
 
 def speed(
-    folder: Path, size: str, files: Files, frames: int, repeats: int
+    folder: Path, size: str, kinds: dict[str, Files], frames: int, repeats: int
 ) -> Iterator[dict[str, Any]]:
-    """A GPU holds both servers at once. A CPU has one at a time, and only the first token."""
+    """A GPU holds both servers at once. A CPU has one at a time, and fewer runs."""
     write_qwen(folder, size)
     gpu, length = torch.cuda.is_available(), 320 * frames + 256
     dtype = "auto" if gpu else str(cpu_dtype()).removeprefix("torch.")
     flags = f"--max-model-len {length} --kv-cache-memory-bytes "
-    if gpu:
-        flags += f"{2**33} --gpu-memory-utilization 0.4 --max-num-seqs {CLIENTS}"
-    else:
-        flags += f"{2**18 * length} --enforce-eager"
+    flags += f"{2**33} --gpu-memory-utilization 0.4" if gpu else f"{2**18 * length} --enforce-eager"
     command = [MERGE3D, "serve", folder, "--dtype", dtype, "--max-frames", frames, *flags.split()]
     starts = [partial(stock_vllm, dtype, flags, folder), partial(Server, command, timeout=3600)]
     rivals: list[tuple[int, dict[str, float]]] = [(frames, {}), (max(1, frames // 2), {})]
-    ours = [(frames, options) for options in (SETTINGS if gpu else SETTINGS[::4])]
+    ours = [(frames, options) for options in (SETTINGS if gpu else [SETTINGS[0], SETTINGS[-1]])]
     with ExitStack() as stack:
         started = [stack.push(start()) for start in starts * gpu]
         for server in started:
             server.wait()
         for index, runs in enumerate([rivals, ours]):
             with started[index] if gpu else starts[index]() as server:
-                for shown, options in runs:
+                for (kind, files), (shown, options) in product(kinds.items(), runs):
                     row: dict[str, Any] = {"system": "Merge3D" if options else "stock vLLM"}
-                    row |= {"frames": shown} | dict.fromkeys(SETTINGS[-1], "") | options
-                    yield row | _times(Chat(server, **options), files, shown, repeats, gpu)
+                    row |= {"frames": f"{shown} {kind}s"} | dict.fromkeys(SETTINGS[-1], "")
+                    yield row | options | _times(Chat(server, **options), files, shown, repeats)
 
 
-def _times(ask: Chat, files: Files, frames: int, repeats: int, gpu: bool) -> dict[str, float]:
+def _times(ask: Chat, files: Files, frames: int, repeats: int) -> dict[str, float]:
+    """Bodies are ready before the clock starts: writing them would take as long as a GPU's work."""
+    gpu = torch.cuda.is_available()
     ask(Request(files(frames if gpu else 1)))
     scenes = [files(frames) for _ in range(repeats)]
-    runs = [
-        [ask(Request(scene, text)).first_token for text in ("What?", "Why?")] for scene in scenes
-    ]
+    pairs = [[ask.body(Request(scene, text)) for text in ("What?", "Why?")] for scene in scenes]
+    runs = [[ask.send(body).first_token for body in pair] for pair in pairs]
     names = "first token (s)", "follow-up (s)"
     times = dict(zip(names, map(median, zip(*runs, strict=True)), strict=True))
-    for _ in range(2 * gpu):  # the first round meets new batch sizes
-        requests = [Request(files(frames), tokens=ANSWER_TOKENS) for _ in range(CLIENTS)]
-        start = time.perf_counter()
-        ask.together(requests)
-        times[f"{CLIENTS} clients at once (s)"] = time.perf_counter() - start
+    if gpu:
+        bodies = [ask.body(Request(files(frames))) for _ in range(3 * CLIENTS)]
+        with ThreadPoolExecutor(CLIENTS) as clients:
+            start = time.perf_counter()
+            list(clients.map(ask.send, bodies))
+        times[f"scenes/s, {CLIENTS} clients"] = len(bodies) / (time.perf_counter() - start)
     return times
 
 
@@ -87,17 +86,16 @@ def main() -> None:
     parser.add_argument("--frames", type=int, default=16)
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--stride", type=int, default=3)
+    parser.add_argument("--kinds", nargs="+", choices=["PNG", "small JPEG"], default=["PNG"])
     args = parser.parse_args()
     footage, takes = Footage(args.folder, args.stride), count()
+
+    def files(kind: str, frames: int) -> list[bytes]:
+        return footage.files(kind, frames, next(takes))
+
+    kinds: dict[str, Files] = {kind: partial(files, kind) for kind in args.kinds}
     with tempfile.TemporaryDirectory() as folder:
-        rows = speed(
-            Path(folder),
-            args.size,
-            lambda frames: footage.files("PNG", frames, next(takes)),
-            args.frames,
-            args.repeats,
-        )
-        print(table(list(rows)))
+        print(table(list(speed(Path(folder), args.size, kinds, args.frames, args.repeats))))
 
 
 if __name__ == "__main__":

@@ -91,6 +91,7 @@ class Drafts:
         if draft.retention < 1:
             looks = unit(backbone.geometry.looks(states, scene.grids))
             shares = budget.allot(looks, scene.grids, scene.digests, draft.retention)
+            shares = shares if backbone.groups else [float(share > 0) for share in shares]
             self._want(draft, self._views(draft, shares))
             yield from self._complete(draft, waiting)
 

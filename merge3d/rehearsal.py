@@ -22,7 +22,7 @@ def rehearse(backbone: Backbone, frames: int) -> None:
     def for_all(x: torch.Tensor) -> torch.Tensor:
         return torch.cat([x[:1]] * frames)
 
-    for share in (1, *budget.LOSSES):
+    for share in (1, *budget.LOSSES) if backbone.groups else (1,):
         seen = finish(backbone.tower(pixels, share)).map(lambda x: for_all(x).flatten(0, 1))
     for retention in (1, 0.5, 0.99):
         states = [finish(geometry.embed(pixels, scene.grids[0], retention))[0]] * frames

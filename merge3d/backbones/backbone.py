@@ -81,7 +81,9 @@ class Backbone:
         else:
             self.geometry = GUIDES[geometry or "dinov2"](weights, geometry_model)
         # Frames per pass. A CPU takes one at a time, which stays in its cache.
-        self.batch = 1 if self.device.type == "cpu" else 16
+        self.batch = 1 if self.device.type == "cpu" else 32
+        # On a GPU, grouping a tower's patches takes longer than it saves.
+        self.groups = self.device.type == "cpu"
         # Whether kernels are made at their first use.
         self.cold = can_export(weights) and getattr(self.tower, "exported", False)
 

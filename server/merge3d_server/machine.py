@@ -1,5 +1,6 @@
 """How the encoders and the engine share this machine, wherever the operator has not said."""
 
+import ctypes
 import os
 from argparse import Namespace
 from typing import Any
@@ -23,6 +24,9 @@ SMALL_MACHINE_CORES = 8
 # OpenMP's threads spin for milliseconds by default. If an encoder holds their partner's core
 # meanwhile, both processes become six times slower.
 ENGINE_SPINS = "3000"
+# Without these glibc hands each frame and activation back to the kernel, and faults it in again.
+ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
+_MALLOPT = -3, -1  # their numbers in malloc.h
 MERGED_SHARE = 8  # one part in this many of the encoder cache holds merged tokens
 _RANKS = [f"{kind}_parallel_size" for kind in ("tensor", "pipeline", "data", "prefill_context")]
 
@@ -35,8 +39,7 @@ def store_defaults() -> dict[str, int]:
 
 
 def cpu_environment() -> dict[str, str]:
-    # Without these glibc hands each large activation back to the kernel, and faults it in again.
-    environment = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
+    environment = dict(ALLOCATOR)
     # oneDNN and PyTorch each keep 1,024 kernels, one per shape, which comes to about 500 MB.
     environment |= {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "128"}
     if (cores := available_cpu_count()) <= SMALL_MACHINE_CORES:
@@ -75,6 +78,12 @@ def tune_for_cpu(args: Namespace, config: Any) -> None:
         affordable = min(free, get_cgroup_memory_limit() or free) // 8 // token
         tokens = max(min(CPU_CACHED_TOKENS, affordable), args.max_model_len)
         args.kv_cache_memory_bytes = token * (tokens + 256)
+
+
+def tune_for_gpu() -> None:
+    """A GPU waits for the host, so the allocator is set for this process too."""
+    for option, (name, value) in zip(_MALLOPT, ALLOCATOR.items(), strict=True):
+        ctypes.CDLL(None).mallopt(option, int(os.environ.setdefault(name, value)))
 
 
 def share_memory(args: Namespace, on_cpu: bool) -> None:

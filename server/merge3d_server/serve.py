@@ -120,7 +120,7 @@ def _complete(args: Namespace) -> None:
     from merge3d.backbones import CPU_MODEL, GPU_MODEL, family_of
     from merge3d.layers.weights import fingerprint, read_checkpoint
     from merge3d.merge.tuned import Merger
-    from merge3d_server.machine import share_memory, tune_for_cpu
+    from merge3d_server.machine import share_memory, tune_for_cpu, tune_for_gpu
     from merge3d_server.template import chat_template
 
     on_cpu = current_platform.is_cpu()
@@ -157,6 +157,8 @@ def _complete(args: Namespace) -> None:
     args.max_model_len = args.max_model_len or min(context, positions)
     if on_cpu:
         tune_for_cpu(args, config)
+    else:
+        tune_for_gpu()
     share_memory(args, on_cpu)
 
 

@@ -1,5 +1,6 @@
 """`encoder_retention` as a scene's budget."""
 
+from copy import copy
 from hashlib import sha256
 
 import pytest
@@ -10,6 +11,7 @@ from torch.nn import functional as F
 
 from merge3d import budget
 from merge3d.encoder import Encoder
+from merge3d.options import Options
 from tests.support.calls import Tally, picture
 
 GRID, TOKENS = (2, 8), 16
@@ -105,3 +107,13 @@ def test_a_sliding_window_costs_less_than_a_third_of_a_cold_one():
 def test_any_budget_gives_every_token(tiny_encoder, files, retention, frames):
     tokens = tiny_encoder(files[:frames], encoder_retention=retention).tokens
     assert len(tokens) == 36 * frames and tokens.isfinite().all()
+
+
+def test_as_on_a_gpu_a_frame_is_encoded_whole_or_left_out(tiny_encoder, files):
+    encoder = Encoder(copy(tiny_encoder.backbone), report=Tally())
+    encoder.backbone.groups = False
+    options = Options(encoder_retention=0.375)
+    signals = encoder.signals(encoder.read(files), options)
+    assert signals.shares.unique().tolist() == [0, 1]
+    encoder(files)
+    assert encoder.report["frames_encoded"] == 5  # exact requests share those frames

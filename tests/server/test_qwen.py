@@ -261,3 +261,11 @@ def test_the_2b_models_real_dimensions(tmp_path):
         answer = chat(server, [user(*frames, "?")], retention=0.5, encoder_retention=0.375)
     assert 600 < answer.usage.prompt_tokens < 660 and len(tokens(answer)) == 4
     assert all(math.isfinite(step.logprob) for step in answer.choices[0].logprobs.content)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="vLLM has FP8 kernels for GPUs only")
+def test_a_language_model_in_fp8(tmp_path):
+    reference = Reference(write_qwen(tmp_path, "qwen3_vl"))
+    with engine(tmp_path, "eager", "bfloat16", "--quantization", "fp8") as server:
+        reference.check(server, [*FRAMES[:2], "?"], tolerance=0.5)

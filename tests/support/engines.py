@@ -31,9 +31,9 @@ def possible(mode: str) -> bool:
     return "parallel" not in mode or torch.cuda.device_count() != 1
 
 
-def engine(model: object, mode: str, dtype: str = "float32") -> Server:
+def engine(model: object, mode: str, dtype: str = "float32", *more: str) -> Server:
     flags, on_a_cpu = MODES[mode]
-    flags = [*flags, "--dtype", dtype, "--max-frames", 4, "--max-model-len", 1024]
+    flags = [*flags, *more, "--dtype", dtype, "--max-frames", 4, "--max-model-len", 1024]
     flags += ["--max-num-batched-tokens", 97, "--max-num-seqs", 8]
     env = _WHOLE_FLOAT32 if torch.cuda.is_available() else on_a_cpu
     return Server([MERGE3D, "serve", model, *flags], env, timeout=1800)

@@ -52,7 +52,7 @@ class JsonBody:
 
     def __init__(self) -> None:
         self.text = bytearray()
-        self._file = SpooledTemporaryFile(4 * MB)  # noqa: SIM115
+        self._file = SpooledTemporaryFile(16 * MB)  # noqa: SIM115
         self._spans: dict[str, tuple[int, int]] = {}
         self._pending, self._marks = b"", 0
         self._start: int | None = None  # of the payload that is arriving

@@ -84,7 +84,10 @@ def _base64(chunks: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
     number, rest = 0, b""
     try:
         for text in _unescaped(chunks):
-            *ended, rest = (rest + text.translate(_STANDARD, b" \t\r\n")).split(b",")
+            if any(mark in text for mark in b"-_ \t\r\n"):  # looking is ten times as fast
+                text = text.translate(_STANDARD, b" \t\r\n")
+            rest += text
+            *ended, rest = rest.split(b",") if b"," in rest else [rest]
             for part in ended:
                 yield number, _decode(part)
                 number += 1
