@@ -98,6 +98,11 @@ class Options(BaseModel):
         except ValidationError as error:
             raise error.errors()[0]["ctx"]["error"] from None
 
+    @classmethod
+    def among(cls, flags: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of a command's flags that are options, checked."""
+        return cls.parse({k: v for k, v in flags.items() if k in cls.model_fields}).given()
+
     def given(self) -> dict[str, Any]:
         """The options that were set. The server's defaults fill in the rest."""
         return self.model_dump(exclude_unset=True)

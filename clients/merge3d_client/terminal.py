@@ -35,7 +35,7 @@ def connect(args: Namespace) -> Iterator[Any]:
 
 
 def ask(args: Namespace) -> None:
-    options = _options(args)
+    options = Options.among(vars(args))
     sampling = {"max_tokens": args.max_tokens, "temperature": args.temperature}
     stored = args.paths[0].removeprefix("scene:") if args.paths[0].startswith("scene:") else None
     if stored is not None and args.paths[1:]:
@@ -74,7 +74,7 @@ def listing(args: Namespace) -> None:
 def show(args: Namespace) -> None:
     with connect(args) as client:
         scene = client.open(args.name)
-        keyframes = scene.keyframes(**_options(args))
+        keyframes = scene.keyframes(**Options.among(vars(args)))
     if args.json:
         facts = {name: getattr(scene, name) for name in ("id", "name", "frames", "visual_tokens")}
         return print(json.dumps(facts | {"keyframes": [frame._asdict() for frame in keyframes]}))
@@ -157,10 +157,6 @@ def _progress() -> Iterator[Progress]:
                 bar.close()
 
         yield progress
-
-
-def _options(args: Namespace) -> dict[str, Any]:
-    return Options.parse({k: v for k, v in vars(args).items() if k in Options.model_fields}).given()
 
 
 def _reason(error: BaseException) -> str:

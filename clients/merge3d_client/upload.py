@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple
 
 from PIL import ExifTags, Image
 
-from merge3d.capture.cameras import MILLIMETRES, check_count, checked, parse_cameras, to_json
+from merge3d.capture.cameras import check_count, checked, parse_cameras, to_json
 from merge3d.capture.formats import View, read_views
 from merge3d.errors import InputError
 from merge3d.media.files import LazyFile, scene_files
@@ -111,12 +111,8 @@ def _json(cameras: Any, frames: int) -> bytes:
     return json.dumps(values).encode()
 
 
-def _depth(item: Any, scale: float = MILLIMETRES) -> Part:
+def _depth(item: Any, scale: float) -> Part:
     """Whole numbers are in units of `scale`, and floats in metres. None is no reading at all."""
-    if isinstance(item, Path) and item.suffix == ".npy":  # nerfstudio's, in units of `scale`
-        import numpy as np
-
-        item = np.load(item).squeeze() * scale
     if isinstance(item, Path):
         return _file(item)
     if hasattr(item, "ndim"):

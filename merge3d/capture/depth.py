@@ -62,7 +62,10 @@ class Depth:
 
 def open_depth(content: bytes) -> Image.Image:
     try:
-        image = Image.open(io.BytesIO(content), formats=("PNG", "PPM", "TIFF"))
+        if content.startswith(np.lib.format.MAGIC_PREFIX):  # as nerfstudio's captures may have it
+            image = Image.fromarray(np.load(io.BytesIO(content)).squeeze().astype(np.float32))
+        else:
+            image = Image.open(io.BytesIO(content), formats=("PNG", "PPM", "TIFF"))
     except Image.UnidentifiedImageError:
         raise InputError("it is not a 16-bit PNG") from None
     if not is_deep(image):

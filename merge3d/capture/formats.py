@@ -15,7 +15,7 @@ from PIL import Image
 
 from merge3d.capture.cameras import MILLIMETRES, Camera, check_count, parse_cameras
 from merge3d.errors import InputError, InputWarning
-from merge3d.media.files import PathLike, natural, scene_files
+from merge3d.media.files import IMAGE_SUFFIXES, PathLike, natural, scene_files
 
 T = TypeVar("T")
 TUM_INTRINSICS, TUM_SCALE = (525, 525, 319.5, 239.5), 1 / 5000  # as its authors recommend
@@ -61,14 +61,16 @@ def is_capture(folder: Path) -> bool:
 
 
 def _format(folder: Path) -> Callable[[Path], Iterable[View]] | None:
-    marks = {
-        "transforms.json": _nerfstudio,
-        "rgb.txt": _tum,
-        "color/": _scannet,
-        "frames/": _native,
-    }
-    marks["[!.]*.pose.txt"] = _seven_scenes
-    return next((read for mark, read in marks.items() if any(folder.glob(mark))), None)
+    # Beside a folder's own images, color/ or frames/ alone is just another folder.
+    loose = any(path.suffix.lower() in IMAGE_SUFFIXES for path in folder.glob("[!.]*"))
+    marks = [
+        (["transforms.json"], _nerfstudio),
+        (["rgb.txt"], _tum),
+        (["color/", "pose/"] if loose else ["color/"], _scannet),
+        (["frames/", "cameras.json"] if loose else ["frames/"], _native),
+        (["[!.]*.pose.txt"], _seven_scenes),
+    ]
+    return next((read for names, read in marks if all(any(folder.glob(n)) for n in names)), None)
 
 
 def _native(folder: Path) -> Iterable[View]:

@@ -11,3 +11,8 @@ class Limits(BaseModel):
     max_request_pixels: int = Field(
         default=3_300_000_000, gt=0, description="Pixels in all frames of one request."
     )
+
+    @property
+    def most_frames(self) -> int:
+        """Of a capture, which may always be as long as what the model sees."""
+        return max(self.max_frames, self.max_scene_frames)

@@ -64,7 +64,6 @@ class Reader:
         cores: int | None = None,
     ) -> None:
         self.layout, self.limits = layout, limits
-        self.most_frames = max(limits.max_frames, limits.max_scene_frames)
         self.video_frames = min(limits.video_frames, limits.max_frames)
         self.cache: ByteCache[list[Frame]] = ByteCache(cache_bytes)
         self.clouds: ByteCache[np.ndarray] = ByteCache(cache_bytes // 8)
@@ -96,7 +95,7 @@ class Reader:
 
     def measure(self, files: Sequence[File], cancelled: threading.Event | None) -> list[Measured]:
         """Files that may be many more than the model will see."""
-        return self._items(files, cancelled, self.most_frames, lambda key: None)
+        return self._items(files, cancelled, self.limits.most_frames, lambda key: None)
 
     def map(self, work: Callable[[U], T], items: Iterable[U]) -> list[T]:
         with ThreadPoolExecutor(self._threads) as pool:

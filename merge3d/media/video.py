@@ -54,9 +54,9 @@ class Video:
             self._aspect = min(max(float(stream.sample_aspect_ratio or 1), 1 / 8), 8)
             self._period = 1 / float(stream.guessed_rate or 25)
             stamps = [packet.time for packet in packets if packet.time is not None]
-            self._timed = len(set(stamps)) == len(packets)
-            self._times = stamps if self._timed else range(len(packets))
-            self._tick = float(stream.time_base or 0) if self._timed else self._period
+            timed = len(set(stamps)) == len(packets)
+            self._times = stamps if timed else range(len(packets))
+            self._tick = float(stream.time_base or 0) if timed else self._period
         if not packets:
             raise InputError("the video has no frames")
         first = next((index for index, packet in enumerate(packets) if packet.key), 0)

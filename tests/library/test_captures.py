@@ -18,7 +18,7 @@ from merge3d.capture.formats import read_views
 from merge3d.capture.locate import locate_box, locate_box_3d, locate_pixel
 from merge3d.capture.reading import take_shots
 from merge3d.encoder import Encoder
-from merge3d.errors import InputError
+from merge3d.errors import InputError, InputWarning
 from merge3d.media.limits import Limits
 from merge3d.media.reader import File, Reader
 from merge3d.options import Options
@@ -214,3 +214,21 @@ def test_the_library_thins_a_long_folder_but_not_a_list(tiny_encoder, tmp_path):
     assert len(tiny_encoder.read(tmp_path).views) == 32
     assert len(tiny_encoder.read(list(tmp_path.iterdir())).views) == 70
     assert tiny_encoder.read(tmp_path, Options(keyframes=2)).keyframes == (0, 69)
+
+
+@pytest.mark.parametrize("name", ["color", "frames"])
+def test_a_subfolder_does_not_replace_a_folders_own_images(tmp_path, name):
+    (tmp_path / name).mkdir()
+    picture(0).save(inner := tmp_path / name / "a.png")
+    assert [view.picture for view in read_views(tmp_path)] == [inner]
+    picture(1).save(own := tmp_path / "b.png")
+    with pytest.warns(InputWarning, match=name):
+        assert [view.picture for view in read_views(tmp_path)] == [own]
+
+
+def test_depth_saved_by_numpy_equals_its_png():
+    shot, file = views()[0], io.BytesIO()
+    np.save(file, np.asarray(depth_image(shot), np.float64)[..., None])
+    wanted = depth_of(shot)
+    found = Depth.read(file.getvalue(), wanted.camera, shot.image.size)
+    np.testing.assert_array_equal(found.metres, wanted.metres)

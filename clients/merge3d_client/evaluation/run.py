@@ -30,9 +30,7 @@ def run(client: Client, args: Namespace) -> None:
     questions = read_questions(args.folder)
     views = {name: frames_of(args.folder, name, args.frames) for name in questions}
     offer: Any = client.openai.get("/limits", cast_to=object)
-    shared = Options.parse(
-        {k: v for k, v in vars(args).items() if k in Options.model_fields}
-    ).given()
+    shared = Options.among(vars(args))
     if unknown := set(args.methods or ()) - set(offer["methods"]):
         raise InputError(f"the server has no {min(unknown)}: start it with --merger")
     ratios = [Options.parse({"retention": ratio}).retention for ratio in args.retentions]

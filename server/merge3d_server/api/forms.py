@@ -62,5 +62,5 @@ class FormRoute(APIRoute):
 
 class _LongRequest(Request):
     def form(self, **_: Any) -> Any:
-        files = 2 * self.app.state.intake.reader.most_frames + 2
+        files = 2 * self.app.state.intake.settings.most_frames + 2
         return super().form(max_files=files, max_fields=64, max_part_size=CAMERAS_BYTES)

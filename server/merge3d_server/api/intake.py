@@ -86,7 +86,7 @@ class Intake:
             if link.url.startswith("scene:")
         }
         thinned = bool(keyframes and not stored)
-        check_frames(len(media), self.reader.most_frames if thinned else most)
+        check_frames(len(media), self.settings.most_frames if thinned else most)
         check_frames(from_store := sum(len(shots) for _, shots in stored.values()), most)
         with ExitStack() as stack:
             groups = self._fetch(media, body, stack, cancelled)
@@ -136,7 +136,7 @@ class Intake:
                     if stop.is_set():
                         raise CancelledError
                     if number == len(files):
-                        check_frames(number + 1, self.reader.most_frames)
+                        check_frames(number + 1, self.settings.most_frames)
                         spool = SpooledTemporaryFile(4 * MB)  # noqa: SIM115
                         files.append(File(stack.enter_context(spool)))
                     files[-1].content.write(chunk)

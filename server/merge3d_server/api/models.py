@@ -44,7 +44,7 @@ async def models(request: Request) -> Any:
 async def limits(request: Request) -> Offer:
     """What a client can check before it uploads."""
     intake = request.app.state.intake
-    values = intake.settings.model_dump() | {"max_scene_frames": intake.reader.most_frames}
+    values = intake.settings.model_dump() | {"max_scene_frames": intake.settings.most_frames}
     tuned = [TUNED] if intake.settings.merger else []
     methods = list(dict.fromkeys([intake.settings.defaults.method, *tuned, *METHODS]))
     return Offer(**values, methods=methods, box=intake.layout.box, setup=request.app.state.setup)

@@ -43,7 +43,7 @@ class SceneStore:
         self.cache: ByteCache[Archive] = ByteCache(settings.scene_store_mb * MB)
         self._chosen: ByteCache[list[int]] = ByteCache(MB)
         self._folder, self._max_frames = Path(settings.scene_dir).expanduser(), settings.max_frames
-        self._most = max(settings.max_scene_frames, settings.max_frames)
+        self._most = settings.most_frames
 
     def add(self, name: str | None, shots: Sequence[Shot]) -> str:
         if name:
