@@ -12,7 +12,7 @@ from merge3d.layers.groups import kept_count
 from merge3d.layers.similarity import block_rows, cosines
 from merge3d.merge.places import spread
 from merge3d.merge.plan import Plan
-from merge3d.merge.plus import cover
+from merge3d.merge.plus import ONE_MEANING, cover
 from merge3d.merge.signals import Signals
 
 if TYPE_CHECKING:
@@ -37,8 +37,10 @@ def decide(signals: Signals, options: "Options") -> Plan:
             return visionzip(signals.score_3d, signals.key_3d, count)
         case "randomzip":
             return randomzip(signals.key_2d, count, options.seed)
-        case "merge3d-plus" | "merge3d-tuned":
+        case "merge3d-plus":
             return cover(signals, count)
+        case "merge3d-tuned":
+            return cover(signals, count, ONE_MEANING)
 
 
 def merge3d(signals: Signals, count: int) -> Plan:

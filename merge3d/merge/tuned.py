@@ -1,4 +1,4 @@
-"""`merge3d-tuned`: the groups of `merge3d-plus`, blended and corrected by a small network."""
+"""`merge3d-tuned`: a small network that weighs each group's members and corrects their blend."""
 
 import math
 import os
@@ -24,7 +24,7 @@ _TOKEN_FACTS, _GROUP_FACTS = 5, 9
 
 
 class Merger(nn.Module):
-    """Untrained, it gives the tokens of `merge3d-plus`."""
+    """Untrained, it blends a plan's groups as `merge3d-plus` does."""
 
     def __init__(self, width: int, model: str, fingerprint: str) -> None:
         super().__init__()

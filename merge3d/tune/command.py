@@ -24,10 +24,10 @@ from merge3d.tune.footage import Clip, ExhaustedError, clips_of
 from merge3d.tune.language import Language
 from merge3d.tune.training import CHECKS, Example, Trainer
 
-HOLDING, GATHERING = 0.09, 0.58  # the shares of the time by which each has ended
+HOLDING, GATHERING = 0.07, 0.52  # the shares of the time by which each has ended
 EXAMPLE_BYTES = 2**32
 EPOCHS = 8  # more would only learn the examples by heart
-ROUNDS = 3  # of training, each followed by a check
+CHECKING, ROUNDS = 0.05, 5  # the share of training that further checks may take, and their most
 SLACK = 1.05  # how much worse one setting may get, if the mean gets better
 
 
@@ -73,12 +73,12 @@ def tune(args: Namespace) -> None:
 
     with clock.bar:
         kept = _gather(trainer, ((s, True) for s in _scenes(held)), clock, HOLDING)
-        start, before = clock.share("Checking"), trainer.check(kept)
+        start, before = clock.share("Checking"), trainer.check(kept, tuned=False)
         checking = clock.share() - start
         examples = _gather(trainer, _varied(_scenes(training), layout.scene), clock, GATHERING)
         clock.catch_signals()
-        best = None
-        for _ in _train(trainer, examples, clock, end=1 - checking):
+        best, after = None, before
+        for _ in _train(trainer, examples, clock, checking):
             clock.share("Checking")
             after = trainer.check(kept)
             ratios = [new / max(old, 1e-9) for new, old in zip(after, before, strict=True)]
@@ -116,11 +116,10 @@ def _varied(
     for number, scene in enumerate(scenes):
         yield scene, number % 3 == 0
         views = [*views[-len(scene.views) :], *scene.views]
-        if number % 2 and len(scene.views) > 1:  # a longer one, or a lone frame
-            yield (
-                join([Frame(view) for view in (views[::-1] if number % 4 == 1 else views[-1:])]),
-                False,
-            )
+        if len(scene.views) > 1 and number % 2:
+            yield join([Frame(views[-1])]), False
+        if len(scene.views) > 1 and number % 6 == 1:
+            yield join([Frame(view) for view in views[::-1]]), False
 
 
 def _gather(
@@ -137,16 +136,22 @@ def _gather(
     return examples
 
 
-def _train(trainer: Trainer, examples: list[Example], clock: Clock, end: float) -> Iterator[None]:
-    """Yields whenever it is time for a check."""
-    start, shuffle, rounds = clock.share(), random.Random(0).sample, 1
+def _train(
+    trainer: Trainer, examples: list[Example], clock: Clock, checking: float
+) -> Iterator[None]:
+    """Yields whenever it is time for a check, which takes the share `checking` of all the time."""
+    start, shuffle, done = clock.share(), random.Random(0).sample, 1
+    span = max(1 - checking - start, 1e-9)
+    rounds = min(ROUNDS, 1 + int(CHECKING * span / max(checking, 1e-9)))
     queue = [example for _ in range(EPOCHS) for example in shuffle(examples, len(examples))]
     for step, example in enumerate(queue):
-        spent = (clock.share(f"Training, step {step + 1}") - start) / max(end - start, 1e-9)
+        spent = (clock.share(f"Training, step {step + 1}") - start) / span
         if (progress := max(spent, step / len(queue))) >= 1 or clock.stopped.is_set():
+            if not step:
+                return
             break
-        if progress > rounds / ROUNDS:
-            rounds += 1
+        if progress > done / rounds:
+            done += 1
             yield
         trainer.step(example, progress)
     yield

@@ -1,5 +1,6 @@
 """A backbone's frozen language model under transformers, taking several questions at once."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ from merge3d.prompt import Prompt, own_template
 from merge3d.scene import Shape
 
 Ids = list[int]
+PROBES = 1 / 2, 5 / 8, 3 / 4, 7 / 8, 1  # the depths at which hidden states are compared
 
 
 @dataclass(frozen=True)
@@ -25,12 +27,11 @@ class Lesson:
     context: Prompt  # up to the last frame's end
     questions: list[Ids]  # the rest of each one's prompt
     answers: list[Ids]
-    states: Tensor  # [all the answers' tokens, D]: the last hidden state before each
+    states: list[Tensor]  # [T, probes, D]: at each one's tokens, and its answer's but the last
 
     def some(self, indices: Sequence[int]) -> "Lesson":
-        states = self.states.split(list(map(len, self.answers)))
-        questions, answers = ([each[i] for i in indices] for each in (self.questions, self.answers))
-        return Lesson(self.context, questions, answers, torch.cat([states[i] for i in indices]))
+        parts: list[Any] = [self.questions, self.answers, self.states]
+        return Lesson(self.context, *([each[i] for i in indices] for each in parts))
 
 
 class Language:
@@ -40,13 +41,14 @@ class Language:
         self.layout, self.device = layout, device
         self.tokenizer = AutoTokenizer.from_pretrained(model)
         self._template = own_template(model)
-        whole = AutoModelForImageTextToText.from_pretrained(model, dtype=dtype).requires_grad_(
-            False
-        )
-        self._body, self._head = (
-            whole.get_decoder().to(device),
-            nn.Sequential(whole.lm_head).to(device),
-        )
+        whole = AutoModelForImageTextToText.from_pretrained(model, dtype=dtype)
+        self._body = whole.requires_grad_(False).get_decoder().to(device)
+        self._head = nn.Sequential(self._body.norm, whole.lm_head).to(device)
+        self._probed: list[Tensor] = []
+        for depth in {math.ceil(share * len(self._body.layers)) for share in PROBES}:
+            self._body.layers[depth - 1].register_forward_hook(
+                lambda _, inputs, output: self._probed.append(output[0])
+            )
         self.width = self._body.config.hidden_size * (1 + depths(whole.config))  # of a visual token
         self._three_axes = "mrope_section" in self._body.config.rope_parameters
         self._stops = {self.tokenizer.eos_token_id}
@@ -75,32 +77,39 @@ class Language:
     @torch.no_grad()
     def answer(
         self, context: Prompt, merged: Merged, questions: list[Ids], max_tokens: int
-    ) -> tuple[list[Ids], Tensor]:
+    ) -> tuple[list[Ids], list[Tensor]]:
         branches = _Branches(self, context, merged, len(questions), DynamicCache())
         answers: list[Ids] = [[] for _ in questions]
-        states: list[list[Tensor]] = [[] for _ in questions]
-        pending = questions
+        steps, pending = [], questions
         while any(pending):
-            last = {i: rows[-1] for i, rows in enumerate(branches.extend(pending)) if len(rows)}
+            steps.append(branches.extend(pending))
+            last = {i: rows[-1, -1] for i, rows in enumerate(steps[-1]) if len(rows)}
             tokens = self._head(torch.stack(list(last.values()))).argmax(-1).tolist()
             pending = [[] for _ in answers]
-            for (i, state), token in zip(last.items(), tokens, strict=True):
+            for i, token in zip(last, tokens, strict=True):
                 answers[i].append(token)
-                states[i].append(state)
                 if token not in self._stops and len(answers[i]) < max_tokens:
                     pending[i] = [token]
-        return answers, torch.stack([state for own in states for state in own])
+        return answers, list(map(torch.cat, zip(*steps, strict=True)))
 
     def divergence(self, lesson: Lesson, merged: Merged) -> Tensor:
-        """KL from the uncompressed model, as a mean over the tokens of its own answers."""
+        return self.losses(lesson, merged)[0]
+
+    def losses(self, lesson: Lesson, merged: Merged) -> tuple[Tensor, Tensor]:
+        """Along the uncompressed model's own answers: the mean KL from it, and the states' drift.
+
+        A few tokens make most of the KL. The drift, a relative squared error, learns from them all.
+        """
         pairs = list(zip(lesson.questions, lesson.answers, strict=True))
         branches = _Branches(self, lesson.context, merged, len(pairs), None)
-        hidden = branches.extend([ids + answer[:-1] for ids, answer in pairs])
-        rows = [rows[len(ids) - 1 :] for rows, (ids, _) in zip(hidden, pairs, strict=True)]
+        wanted = torch.cat(lesson.states)
+        found = torch.cat(branches.extend([ids + answer[:-1] for ids, answer in pairs]))
+        answering = [i >= len(q) for q, answer in pairs for i in range(1, len(q) + len(answer))]
         theirs, ours = (
-            self._head(x).float().log_softmax(-1) for x in (lesson.states, torch.cat(rows))
+            self._head(x[answering, -1]).float().log_softmax(-1) for x in (wanted, found)
         )
-        return (theirs.exp() * (theirs - ours)).sum(-1).mean()
+        drift = (found - wanted).float().square().sum(-1) / wanted.float().square().sum(-1)
+        return (theirs.exp() * (theirs - ours)).sum(-1).mean(), drift.mean()
 
     def _prompt(self, grids: Sequence[Shape], question: str) -> Prompt:
         content = [{"type": "image"}] * len(grids) + [{"type": "text", "text": question}]
@@ -124,7 +133,7 @@ class _Branches:
         self._owner = torch.empty(0, dtype=torch.long)
 
     def extend(self, ids: list[Ids]) -> tuple[Tensor, ...]:
-        """Each branch's new hidden states. The first call reads the context too."""
+        """Each branch's new states, [T, probes, D]. The first call reads the context too."""
         body, device, lengths = self._language._body, self._language.device, list(map(len, ids))
         new = torch.tensor([token for branch in ids for token in branch])
         owner = torch.repeat_interleave(torch.tensor(lengths))
@@ -143,7 +152,8 @@ class _Branches:
                 extras = {"visual_pos_masks": visual[None], "deepstack_visual_embeds": deep}
         self._owner = torch.cat([self._owner, owner])
         mask = ((self._owner == -1) | (self._owner == owner[:, None])).tril(before)
-        hidden = body(
+        (probed := self._language._probed).clear()
+        body(
             inputs_embeds=rows[None],
             position_ids=(positions[:, None] if self._language._three_axes else positions[:1]).to(
                 device
@@ -152,5 +162,5 @@ class _Branches:
             past_key_values=self._cache,
             use_cache=self._cache is not None,
             **extras,
-        ).last_hidden_state
-        return hidden[0, -len(new) :].split(lengths)
+        )
+        return torch.stack([x[-len(new) :] for x in probed], dim=1).split(lengths)

@@ -1,5 +1,7 @@
 """What the teacher is asked. Long answers carry the most about a scene, so most are open."""
 
+from itertools import product
+
 QUESTIONS = (
     "Describe this scene.",
     "What do you see?",
@@ -31,10 +33,20 @@ QUESTIONS = (
     "What is under the window?",
     "How many doors are there?",
     "What color is the largest object?",
-    "What is on the left? Answer with one word.",
-    "What is on the right? Answer with one word.",
-    "What is the brown object? Answer briefly.",
-    "What is the white object? Answer briefly.",
     "Is anything in my way?",
     "What changes between the images?",
 )
+
+_SIDES = "on", "under", "behind", "in front of", "to the left of", "to the right of", "above"
+_THINGS = "table", "chair", "door", "window", "cabinet", "shelf", "box", "bed", "sofa", "counter"
+_FACTS = [
+    *(f"What is {side} the {thing}?" for side, thing in product(_SIDES, _THINGS)),
+    *(f"What color is the {thing}?" for thing in _THINGS),
+    *(f"How many {things} are there?" for things in ("doors", "lights", "pictures", "boxes")),
+    *(f"What is the {kind} object?" for kind in ("largest", "nearest", "brown", "white", "black")),
+    *(f"What is {where}?" for where in ("on the left", "on the right", "in the corner")),
+]
+BRIEF = [
+    f"{question} {how}"
+    for question, how in product(_FACTS, ("Answer with one word.", "Answer briefly."))
+]

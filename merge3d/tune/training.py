@@ -12,10 +12,10 @@ from merge3d.merge.methods import decide
 from merge3d.merge.plan import Plan
 from merge3d.merge.signals import Signals
 from merge3d.merge.tuned import Merger
-from merge3d.options import Options
+from merge3d.options import TUNED, Options
 from merge3d.scene import Scene
 from merge3d.tune.language import Language, Lesson
-from merge3d.tune.questions import QUESTIONS
+from merge3d.tune.questions import BRIEF, QUESTIONS
 
 FAST = 0.375  # the `encoder_retention` whose loss is repaired
 CHECKS = (
@@ -24,13 +24,14 @@ CHECKS = (
     Options(retention=0.5, encoder_retention=FAST),
 )
 ASKED, STUDIED, ANSWER_TOKENS = 8, 3, 20  # questions about a scene, and of those in one step
+DRIFT = 2  # how much halving the hidden states' error counts, where halving the KL counts 1
 RATES = {
-    "read": 2e-3,
-    "write": 1.5e-3,
-    "shift": 1.4e-2,
-    "gains": 2e-2,
-    "weigh": 4e-2,
-    "notice": 2e-3,
+    "read": 1.6e-3,
+    "write": 1.2e-3,
+    "shift": 1.1e-2,
+    "gains": 1.6e-2,
+    "weigh": 3e-2,
+    "notice": 1.6e-3,
 }
 TUNED_WIDTH = 960  # a wider model's rows take smaller steps
 
@@ -42,7 +43,8 @@ class Example:
 
     @property
     def nbytes(self) -> int:
-        return sum(signals.nbytes for signals in self.signals.values())
+        states = sum(states.nbytes for states in self.lesson.states)
+        return states + sum(signals.nbytes for signals in self.signals.values())
 
 
 class Trainer:
@@ -65,7 +67,10 @@ class Trainer:
             copies = {k: x.to("cpu", copy=True) for k, x in vars(found).items() if x is not None}
             signals[budget] = replace(found, **copies)
         whole = Merged(signals[1].fused, Plan.identity(scene.tokens))
-        questions = self._random.sample(QUESTIONS, ASKED)
+        brief = ASKED - 2 if len(scene.views) == 1 else 1
+        questions = self._random.sample(QUESTIONS, ASKED - brief) + self._random.sample(
+            BRIEF, brief
+        )
         return Example(self._language.lesson(scene.grids, whole, questions, ANSWER_TOKENS), signals)
 
     def step(self, example: Example, progress: float) -> None:
@@ -79,17 +84,23 @@ class Trainer:
             group["lr"] = group["peak"] * min(1, self._steps / 5) * max(0, 1 - progress)
         lesson = example.lesson.some(self._random.sample(range(ASKED), STUDIED))
         self._optimiser.zero_grad()
-        self._divergence(replace(example, lesson=lesson), options).backward()
-        # Every step is as long as any other, or the deepest merges would drown out the rest.
+        divergence, drift = self._language.losses(lesson, self._merged(example, options, True))
+        (divergence.clamp_min(1e-6).log() + DRIFT * drift.log()).backward()
+        # Every step is as long as any other, so that no one example can throw it off.
         if torch.nn.utils.clip_grad_norm_(self.merger.parameters(), 1e-3).isfinite():
             self._optimiser.step()
 
     @torch.no_grad()
-    def check(self, examples: list[Example]) -> list[float]:
-        """The mean KL under each of `CHECKS`."""
-        return [fmean(float(self._divergence(e, options)) for e in examples) for options in CHECKS]
+    def check(self, examples: list[Example], tuned: bool = True) -> list[float]:
+        """The mean KL under each of `CHECKS`, of this merger or else of `merge3d-plus`."""
 
-    def _divergence(self, example: Example, options: Options) -> torch.Tensor:
+        def divergence(example: Example, options: Options) -> float:
+            merged = self._merged(example, options, tuned)
+            return float(self._language.divergence(example.lesson, merged))
+
+        return [fmean(divergence(example, options) for example in examples) for options in CHECKS]
+
+    def _merged(self, example: Example, options: Options, tuned: bool) -> Merged:
         signals = example.signals[options.encoder_retention].to(self._language.device)
-        plan = decide(signals, options)
-        return self._language.divergence(example.lesson, Merged(self.merger(signals, plan), plan))
+        plan = decide(signals, options.model_copy(update={"method": TUNED}) if tuned else options)
+        return Merged(self.merger(signals, plan) if tuned else plan.apply(signals.fused), plan)

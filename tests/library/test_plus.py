@@ -67,6 +67,21 @@ def test_geometry_separates_things_that_look_alike():
     assert torch.equal(which[plan.kept][plan.assignment], which)
 
 
+@pytest.mark.parametrize("width", [64, 1100])
+def test_the_tuned_method_groups_by_meaning_where_plus_groups_by_place(width):
+    signals = random_signals(300, 0, dtype=torch.float32)
+    few = torch.randn(300, 6, generator=torch.Generator().manual_seed(1))
+    signals = replace(signals, fused=few.repeat(1, width)[:, :width])
+
+    def distance(method, features):
+        plan = decide(signals, Options(retention=0.1, method=method))
+        return (features - features[plan.kept][plan.assignment]).norm(dim=1).mean()
+
+    assert distance("merge3d-tuned", few) < distance("merge3d-plus", few)
+    places = signals.features_3d
+    assert distance("merge3d-plus", places) < distance("merge3d-tuned", places)
+
+
 def test_a_token_alone_in_its_group_is_unchanged():
     signals = random_signals(30, 0, dtype=torch.float32)
     plan = cover(signals, 25)

@@ -12,8 +12,10 @@ from safetensors.torch import load_file, save_file
 from merge3d.encoder import Encoder, Merged
 from merge3d.errors import CheckpointError, InputError
 from merge3d.layers.weights import fingerprint, read_checkpoint
+from merge3d.merge.methods import decide
 from merge3d.merge.plan import Plan
 from merge3d.merge.tuned import Merger
+from merge3d.options import Options
 from merge3d.tune.footage import clips_of
 from merge3d.tune.language import Language
 from merge3d.tune.training import Trainer
@@ -41,16 +43,20 @@ def folder(tmp_path):
 def test_format_1_gives_the_tokens_that_it_gave(tiny_path):
     encoder = Encoder.load(str(tiny_path), "cpu", merger=MERGER)
     wanted = load_file(STORED / "merger-1-tokens.safetensors")["tokens"]
-    torch.testing.assert_close(encoder([A, B], retention=0.02).tokens, wanted, atol=2e-3, rtol=0)
+    options = Options(retention=0.02)  # the groups are the method's, and no part of the file
+    signals = encoder.signals(encoder.read([A, B]), options)
+    ours = encoder.merger(signals, decide(signals, options))
+    torch.testing.assert_close(ours, wanted, atol=2e-3, rtol=0)
     for options, changed in ({}, False), ({"encoder_retention": 0.5}, True):
         ours, plain = encoder(A, **options), encoder(A, **options, method="merge3d-plus")
         assert torch.equal(ours.tokens, plain.tokens) != changed
 
 
-def test_untrained_it_is_merge3d_plus(tiny_encoder):
-    plus = tiny_encoder([A, B], retention=0.1)
-    encoder = Encoder(tiny_encoder.backbone, merger=Merger(plus.tokens.shape[1], "", ""))
-    torch.testing.assert_close(encoder([A, B], retention=0.1).tokens, plus.tokens)
+def test_untrained_it_blends_as_merge3d_plus_does(tiny_encoder):
+    whole = tiny_encoder([A, B]).tokens
+    encoder = Encoder(tiny_encoder.backbone, merger=Merger(whole.shape[1], "", ""))
+    merged = encoder([A, B], retention=0.1)
+    torch.testing.assert_close(merged.tokens, merged.plan.apply(whole))
     with pytest.raises(InputError, match="needs a merger"):
         tiny_encoder(A, method="merge3d-tuned")
 
@@ -77,7 +83,7 @@ def test_the_teacher_answers_as_the_authors_model_does(tiny_encoder, tiny_path):
     grids = tiny_encoder.read([KIT / frame for frame in frames]).grids
     lesson = language.lesson(grids, whole, ["Another?", CASES["a"]["question"]], 8)
     assert lesson.answers[1] == expected("a")["greedy_tokens"].tolist()
-    assert language.divergence(lesson.some([1]), Merged(whole.tokens, Plan.identity(756))) < 1e-6
+    assert max(language.losses(lesson.some([1]), Merged(whole.tokens, Plan.identity(756)))) < 1e-6
 
 
 @pytest.mark.parametrize("kind", ["vgllm", "qwen3_vl", "qwen2_5_vl"])
