@@ -13,8 +13,7 @@ from merge3d.backbones import family_of
 from merge3d.backbones.backbone import Backbone
 from merge3d.capture.cameras import checked
 from merge3d.capture.formats import Sources, read_views
-from merge3d.capture.keyframes import choose, shown_count
-from merge3d.capture.reading import frames_of, take_shots
+from merge3d.capture.reading import read_shown
 from merge3d.drafts import Draft, Drafts
 from merge3d.errors import InputError
 from merge3d.layers.steps import finish
@@ -103,14 +102,9 @@ class Encoder:
         )
         limits = Limits(max_frames=most, max_scene_frames=Limits().video_frames * len(views))
         reader = Reader(layout, limits, cache_bytes=2**28)
-        if options.keyframes or len(views) > most or any(ranges):
-            shots = [shot for part in take_shots(reader, files, ranges) for shot in part]
-            chosen = choose(shots, shown_count(len(shots), options.keyframes, most))
-            frames = frames_of(reader, [shots[index] for index in chosen])
-        else:
-            frames = [frame for frames in reader.read(files) for frame in frames]
-            chosen = list(range(len(frames)))
-        return replace(layout.scene(frames, options.fit), keyframes=tuple(chosen))
+        thinned = bool(options.keyframes or len(views) > most or any(ranges))
+        _, frames = read_shown(reader, files, ranges, options.keyframes, thinned)
+        return replace(layout.scene(list(frames.values()), options.fit), keyframes=tuple(frames))
 
     @torch.inference_mode()
     def signals(self, scene: Scene, options: Options) -> Signals:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
@@ -16,6 +17,8 @@ from merge3d.layers.export import can_export
 from merge3d.layers.steps import Steps
 from merge3d.layers.weights import Weights
 from merge3d.scene import Shape
+
+LARGE_GPU = 36 * 2**30  # bytes. Batches of 32 take 3 GB more than those of 16
 
 
 class Tower(Protocol):
@@ -81,7 +84,9 @@ class Backbone:
         else:
             self.geometry = GUIDES[geometry or "dinov2"](weights, geometry_model)
         # Frames per pass. A CPU takes one at a time, which stays in its cache.
-        self.batch = 1 if self.device.type == "cpu" else 32
+        self.batch = 1 if self.device.type == "cpu" else 16
+        if self.device.type == "cuda" and torch.cuda.mem_get_info(self.device)[1] > LARGE_GPU:
+            self.batch = 32
         # On a GPU, grouping a tower's patches takes longer than it saves.
         self.groups = self.device.type == "cpu"
         # Whether kernels are made at their first use.

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import IO, TypeVar
 
 import numpy as np
 
 from merge3d.capture.cameras import Camera, label
 from merge3d.capture.depth import Depth, open_depth
-from merge3d.capture.keyframes import look_of, voxels_of
+from merge3d.capture.keyframes import choose, look_of, shown_count, voxels_of
 from merge3d.capture.shot import Shot
 from merge3d.errors import InputError
 from merge3d.media.images import Decoded, Make
@@ -20,12 +21,32 @@ from merge3d.media.reader import File, Measured, Reader, digest
 from merge3d.scene import Frame
 
 T = TypeVar("T")
+Ranges = Sequence[tuple[IO[bytes], Camera] | None]
+
+
+def read_shown(
+    reader: Reader,
+    files: Sequence[File],
+    ranges: Ranges,
+    keyframes: int | None,
+    thinned: bool,
+    cancelled: threading.Event | None = None,
+) -> tuple[list[int], dict[int, Frame]]:
+    """How many frames each file holds, and those that the model sees, by their index among all."""
+    if not thinned:
+        whole = reader.read(files, cancelled)
+        return list(map(len, whole)), dict(enumerate(chain(*whole)))
+    parts = take_shots(reader, files, ranges, cancelled, shown=not keyframes)
+    shots = list(chain(*parts))
+    chosen = choose(shots, shown_count(len(shots), keyframes, reader.limits.max_frames))
+    frames = frames_of(reader, [shots[index] for index in chosen], cancelled)
+    return list(map(len, parts)), dict(zip(chosen, frames, strict=True))
 
 
 def take_shots(
     reader: Reader,
     files: Sequence[File],
-    ranges: Sequence[tuple[IO[bytes], Camera] | None] = (),
+    ranges: Ranges = (),
     cancelled: threading.Event | None = None,
     shown: bool = True,
 ) -> list[list[Shot]]:

@@ -138,6 +138,12 @@ def start_encoders(config: Any, report: Report) -> Pool:
     needs = [
         (w.setup.device, w.ready.result()) for w in list(pool.workers) if w.setup.device in gpus
     ]
+    for gpu, ready in needs:  # if too little is left, vLLM's own error does not say why
+        print(
+            f"merge3d: an encoder takes {ready.gpu_share:.0%} of {gpu}. To leave the language "
+            "model more, lower --max-frames or --encoder-cache-mb",
+            flush=True,
+        )
     config.cache_config.gpu_memory_utilization = engine_share(
         config.cache_config.gpu_memory_utilization, [(gpu, ready.gpu_share) for gpu, ready in needs]
     )

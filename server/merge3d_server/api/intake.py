@@ -12,8 +12,7 @@ from tempfile import SpooledTemporaryFile
 from typing import Any, TypeVar
 
 from merge3d.backbones.layout import Layout
-from merge3d.capture.keyframes import choose, shown_count
-from merge3d.capture.reading import frames_of, take_shots
+from merge3d.capture.reading import frames_of, read_shown
 from merge3d.errors import InputError
 from merge3d.media.files import evenly_spaced
 from merge3d.media.reader import File, Reader, check_frames
@@ -106,16 +105,8 @@ class Intake:
         cancelled: threading.Event,
     ) -> list[Shown]:
         files = [file for group in groups for file in group]
-        if thinned:
-            parts: list[Any] = take_shots(self.reader, files, ranges, cancelled, not keyframes)
-            shots = [shot for part in parts for shot in part]
-            chosen = choose(shots, shown_count(len(shots), keyframes, self.settings.max_frames))
-            found = frames_of(self.reader, [shots[index] for index in chosen], cancelled)
-            frames = dict(zip(chosen, found, strict=True))
-        else:
-            parts = self.reader.read(files, cancelled)
-            frames = dict(enumerate(frame for part in parts for frame in part))
-        shown, lengths, numbers = [], map(len, parts), count()
+        counts, frames = read_shown(self.reader, files, ranges, keyframes, thinned, cancelled)
+        shown, lengths, numbers = [], iter(counts), count()
         for group in groups:
             own = list(islice(numbers, sum(islice(lengths, len(group)))))
             shown.append(Shown(len(own), {i: frames[n] for i, n in enumerate(own) if n in frames}))
