@@ -1,6 +1,6 @@
 """`make gpu-check`: parity, memory and speed on this machine, as a report that you can send us.
 
-The weights come from a formula, so nothing is downloaded. Without vLLM it checks the library.
+The weights come from a formula, so only DINOv2 is downloaded. Without vLLM it checks the library.
 """
 
 import platform

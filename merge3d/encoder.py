@@ -39,9 +39,6 @@ class Merged:
     def nbytes(self) -> int:
         return sum(x.nbytes for x in (self.tokens, *vars(self.plan).values()) if x is not None)
 
-    def to(self, device: str) -> Self:
-        return type(self)(self.tokens.to(device), self.plan.to(device))
-
 
 class Encoder:
     def __init__(

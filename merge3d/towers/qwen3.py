@@ -37,7 +37,7 @@ class Qwen3Tower:
         order = to_device(order.flatten(), pixels.device)  # a token's patches come together
         x = embed_patches(normalise(pixels, [0.5] * 3, [0.5] * 3), model, order, (rows, columns))
         table = model.pos_embed.weight.unflatten(0, (1, model.num_grid_per_side, -1))
-        table = table.float().permute(0, 3, 1, 2)  # channels last, where a GPU is far faster
+        table = table.float().permute(0, 3, 1, 2)  # channels last
         table = F.interpolate(table, (rows, columns), mode="bilinear", align_corners=True)
         x = x + table.flatten(2).mT[:, order].to(x.dtype)
         rope = rotary(order, columns, self._width)

@@ -84,7 +84,7 @@ def _base64(chunks: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
     number, rest = 0, b""
     try:
         for text in _unescaped(chunks):
-            if any(mark in text for mark in b"-_ \t\r\n"):  # looking is ten times as fast
+            if any(mark in text for mark in b"-_ \t\r\n"):  # looking is faster than translating
                 text = text.translate(_STANDARD, b" \t\r\n")
             rest += text
             *ended, rest = rest.split(b",") if b"," in rest else [rest]
