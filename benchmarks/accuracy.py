@@ -13,7 +13,7 @@ from benchmarks.language import load, merged
 from merge3d.markdown import table
 from merge3d.options import TUNED
 from merge3d_client.evaluation.intervals import difference, share
-from merge3d_client.evaluation.questions import frames_of, read_questions
+from merge3d_client.evaluation.questions import read_questions
 
 INSTRUCTION, MAX_TOKENS = "Answer with one word.", 4
 
@@ -31,7 +31,7 @@ def main() -> None:
     methods = ["uncompressed", *args.methods] + [TUNED] * bool(args.merger)
     marks: dict[str, list[bool]] = {method: [] for method in methods}
     for name, asked in tqdm(islice(sorted(read_questions(args.folder).items()), args.skip, None)):
-        scene = encoder.read(frames_of(args.folder, name, 16))
+        scene = encoder.read(args.folder / name)
         context, rests = language.prompts(
             scene.grids, [f"{q.prompt()}\n{INSTRUCTION}" for q in asked]
         )

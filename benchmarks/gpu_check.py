@@ -84,6 +84,9 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default="gpu-check.md")
     parser.add_argument("--only", default="", help="a pattern for the titles of the sections")
     args, failed = parser.parse_args(), []
+    titles = list(sections(args, Path()))
+    if not any(re.search(args.only, title) for title in titles):
+        parser.error(f"--only {args.only!r} matches none of: {'; '.join(titles)}")
     with args.out.open("w") as report, TemporaryDirectory() as folder:
 
         def write(text: str) -> None:

@@ -3,6 +3,8 @@ name: merge3d
 services:
   server:
     extends: {file: base.yaml, service: server}
+    image: merge3d-cpu:v0.32.0
+    pull_policy: never # it is built here
     build:
       context: ..
       args:

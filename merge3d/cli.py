@@ -11,7 +11,7 @@ from typing import Any
 from merge3d.errors import CheckpointError, InputError
 from merge3d.options import METHODS, TUNED, Options
 from merge3d_client import terminal
-from merge3d_client.address import DEFAULT_URL
+from merge3d_client.address import DEFAULT_URL, server_url
 
 DEFAULT = "default: %(default)s"
 
@@ -45,7 +45,7 @@ def _parser() -> ArgumentParser:
 
     scenes = commands.add_parser("scenes", help="keep scenes on the server by name")
     actions = scenes.add_subparsers(required=True, metavar="ACTION")
-    add = _command(actions, "add", terminal.add, "store a scene, or append to it")
+    add = _command(actions, "add", terminal.add, "store a scene, or add its new frames")
     add.add_argument("paths", **paths, help="images, a folder, a capture or a video")
     add.add_argument("--name", required=True)
     _command(actions, "list", terminal.listing, "list the named scenes", json=True)
@@ -58,7 +58,8 @@ def _parser() -> ArgumentParser:
     compare.add_argument("folder", type=Path, help="scenes, and questions.jsonl")
     compare.add_argument("--methods", nargs="+", choices=[*METHODS, TUNED], help="default: all")
     compare.add_argument("--retentions", nargs="+", type=float, default=[0.3, 0.1, 0.05])
-    compare.add_argument("--frames", type=int, default=32, help="most images taken from a folder")
+    compare.add_argument("--frames", type=int, help="keyframes to show; default: the server's")
+    compare.add_argument("--margin", type=float, default=5, help=f"points of loss; {DEFAULT}")
     compare.add_argument("--max-tokens", type=int, default=32, help=DEFAULT)
     compare.add_argument("--out", default="merge3d-eval", help="writes OUT.csv, .jsonl and .png")
     compare.add_argument("--instruction", default="", help="text that follows every question")
@@ -82,7 +83,9 @@ def _command(group: Any, name: str, run: Any, summary: str, json: bool = False) 
     """One that calls a server."""
     parser = group.add_parser(name, help=summary)
     parser.set_defaults(run=run)
-    parser.add_argument("--url", default=DEFAULT_URL, help=DEFAULT)
+    parser.add_argument(
+        "--url", default=server_url(), help=f"default: $MERGE3D_URL or {DEFAULT_URL}"
+    )
     parser.add_argument("--api-key", help="default: $MERGE3D_API_KEY")
     if json:
         parser.add_argument("--json", action="store_true", help="print JSON, for scripts")

@@ -66,6 +66,7 @@ def tiny(tiny_path):
 def smol():
     """The real SmolVLM2 weights."""
     command = [MERGE3D, "serve", CPU_MODEL, "--dtype", "float32", "--max-num-seqs", 16]
+    command += ["--allowed-hosts", "robot.example"]
     with Server([*command, "--max-num-batched-tokens", 100], timeout=1800) as server:
         yield server
         assert server.healthy(), server.log()[-20000:]

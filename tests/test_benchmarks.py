@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from benchmarks import plain, vgllm
+from benchmarks.gpu_check import main as run_gpu_check
 from benchmarks.interfaces import Ask, Chat, Client, Command, Request
 from benchmarks.soak import Soak
 from merge3d.merge.methods import decide
@@ -53,6 +54,13 @@ def test_without_vllm_the_gpu_check_does_the_librarys_part(tmp_path):
     ):
         assert row in report
     assert "vLLM is not installed" in report and "All checks passed" in report
+
+
+def test_a_pattern_that_picks_no_check_fails(monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(sys, "argv", ["gpu-check", "--only", "typo", "--out", str(tmp_path / "r")])
+    with pytest.raises(SystemExit, match="2"):
+        run_gpu_check()
+    assert "matches none of" in capsys.readouterr().err
 
 
 @pytest.mark.slow

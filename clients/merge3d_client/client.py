@@ -1,11 +1,13 @@
 """A server's scenes, on the OpenAI SDK."""
 
+import warnings
 from typing import Any, Generic, TypeVar
 
 import openai
 
-from merge3d.errors import InputError
-from merge3d_client.address import DEFAULT_URL, connection
+from merge3d.errors import InputError, InputWarning
+from merge3d_client.address import connection
+from merge3d_client.frames import route
 from merge3d_client.scene import AsyncScene, Scene
 from merge3d_client.upload import Progress, Upload
 from merge3d_client.waiting import blocking, ready
@@ -36,15 +38,21 @@ class _Client(Generic[S]):
         return scene
 
     async def _open(self, name_or_id: str) -> S:
-        if name_or_id in ("", ".", ".."):
-            raise InputError(f"{name_or_id!r} is no scene's name")
         scene = self._kind(self.openai, None, name_or_id)
         await scene._keyframes()
         return scene
 
+    async def _delete(self, name_or_id: str) -> None:
+        """Delete a scene without opening it, which a damaged one would refuse."""
+        scene = self._kind(self.openai, None, name_or_id)
+        await scene._call("delete", route(name_or_id))
+
     async def _scenes(self) -> list[dict[str, Any]]:
         """The named scenes, each with its `id`, `name`, `frames` and `visual_tokens`."""
-        return (await ready(self.openai.get("/scenes", cast_to=object)))["data"]
+        listed = await ready(self.openai.get("/scenes", cast_to=object))
+        for scene in listed.get("unreadable", ()):
+            warnings.warn(f"{scene['id']} is left out: {scene['reason']}", InputWarning, 2)
+        return listed["data"]
 
 
 class Client(_Client[Scene]):
@@ -53,9 +61,10 @@ class Client(_Client[Scene]):
     _kind = Scene
     store = blocking(_Client[Scene]._store)
     open = blocking(_Client[Scene]._open)
+    delete = blocking(_Client[Scene]._delete)
     scenes = blocking(_Client[Scene]._scenes)
 
-    def __init__(self, url: str = DEFAULT_URL, api_key: str | None = None, **settings: Any) -> None:
+    def __init__(self, url: str | None = None, api_key: str | None = None, **settings: Any) -> None:
         self.openai = openai.OpenAI(**connection(url, api_key) | settings)
 
 
@@ -63,7 +72,8 @@ class AsyncClient(_Client[AsyncScene]):
     _kind = AsyncScene
     store = _Client[AsyncScene]._store
     open = _Client[AsyncScene]._open
+    delete = _Client[AsyncScene]._delete
     scenes = _Client[AsyncScene]._scenes
 
-    def __init__(self, url: str = DEFAULT_URL, api_key: str | None = None, **settings: Any) -> None:
+    def __init__(self, url: str | None = None, api_key: str | None = None, **settings: Any) -> None:
         self.openai = openai.AsyncOpenAI(**connection(url, api_key) | settings)

@@ -6,6 +6,8 @@ from hashlib import sha256
 from typing import NamedTuple
 from urllib.parse import quote
 
+from merge3d.errors import InputError
+
 
 class Keyframe(NamedTuple):
     index: int  # type: ignore[assignment]  # in the scene
@@ -33,4 +35,6 @@ def listing(scene: str, indices: list[int]) -> str:
 
 
 def route(scene: str) -> str:
+    if scene in ("", ".", ".."):
+        raise InputError(f"{scene!r} is no scene's name")
     return f"/scenes/{quote(scene, safe='')}"

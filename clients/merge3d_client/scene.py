@@ -1,19 +1,28 @@
 """A scene on a server. One with no name is uploaded again whenever the server has lost it."""
 
+import asyncio
 import json
+import secrets
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import openai
 
-from merge3d.errors import InputError
+from merge3d.errors import NameTakenError
 from merge3d.options import Options
 from merge3d_client.answer import Answer, AsyncAnswer
 from merge3d_client.frames import Keyframe, listing, route, session, shown
 from merge3d_client.upload import Progress, Upload
-from merge3d_client.waiting import blocking, ready
+from merge3d_client.waiting import ThreadLock, blocking, ready
 
 _COORDINATE: dict[str, Any] = {"type": "integer", "minimum": 0, "maximum": 9999}
+
+
+class Added(NamedTuple):
+    """Of the frames given to `append`."""
+
+    new: int
+    known: int  # with `only_new`, those that the scene had already
 
 
 class Place(NamedTuple):
@@ -33,33 +42,45 @@ class _Scene:
         self._api, self._uploads = api, [upload] if upload else []
         self._known: dict[int, Keyframe] = {}
         self._headers = session(name)
+        self._changing = ThreadLock() if isinstance(api, openai.OpenAI) else asyncio.Lock()
+        self.revision: str | None = None  # known once it has been opened
 
-    async def _upload(self) -> None:
-        """Other methods do this when they need to."""
-        scene_id, uploads = None, self._uploads
-        if self.name and uploads:  # a server would only say so once it had all the files
-            with suppress(openai.NotFoundError):
-                await self._call("get", listing(self.name, [0]))
-                raise InputError(f"a scene named {self.name!r} exists: append to it, or delete it")
-        for upload in uploads:
-            reply = await self._send(upload, scene_id)
-            scene_id = reply["id"]
-        if uploads:
-            self._take(reply)
-            self._uploads = [] if self.name else uploads
+    async def _upload(self, lost_id: str | None = None) -> None:
+        """Other methods do this when they need to. Of several at once, the first one uploads."""
+        async with self._changing:
+            if self.id == lost_id:
+                await self._send_all()
 
     async def _append(
-        self, frames: Any, progress: Progress | None = None, depths: Any = None, cameras: Any = None
-    ) -> None:
-        """Add frames at the end. The arguments are those of `Client.scene`."""
-        upload = Upload(frames, progress, depths, cameras, self.frames)
-        self._take(await self._stored(lambda: self._send(upload, self.id)))
-        self._uploads += [upload] if self._uploads else []
+        self,
+        frames: Any,
+        progress: Progress | None = None,
+        depths: Any = None,
+        cameras: Any = None,
+        only_new: bool = False,
+    ) -> Added:
+        """Add frames at the end. The first arguments are those of `Client.scene`.
+
+        With `only_new`, frames that the scene has already are left out.
+        """
+        upload = Upload(frames, progress, depths, cameras, only_new)
+        async with self._changing:
+
+            def send() -> Any:
+                return self._send(upload, self.id, self.frames)
+
+            reply = await self._stored(send, lambda lost_id: self._send_all())
+            self._take(reply)
+            if self._uploads:
+                self._uploads.append(upload)
+        return Added(reply["added"], reply["skipped"])
 
     async def _keyframes(self, **options: Any) -> list[Keyframe]:
         """The frames that the model sees with these options, in its order."""
         reply = await self._stored(lambda: self._call("get", route(str(self.id)), params=options))
-        self._take(reply)
+        self.revision = reply.get("revision")
+        if not self._uploads or reply["frames"] >= self.frames:  # or an append has overtaken it
+            self._take(reply)
         return [Keyframe(**frame) for frame in reply["keyframes"]]
 
     async def _ask(self, question: str, **keywords: Any) -> Any:
@@ -97,10 +118,11 @@ class _Scene:
         return Conversation(self, keywords)
 
     async def _delete(self) -> None:
-        if self.id:
-            with suppress(openai.NotFoundError):
-                await self._call("delete", route(self.id))
-            self.id = None if self._uploads else self.id
+        async with self._changing:
+            if self.id:
+                with suppress(openai.NotFoundError):
+                    await self._call("delete", route(self.id))
+                self.id = None if self._uploads else self.id
 
     async def _chat(self, turns: list[Any], keywords: dict[str, Any]) -> Any:
         """The scene comes before the first thing that the user says."""
@@ -132,27 +154,44 @@ class _Scene:
         kind = Answer if isinstance(self._api, openai.OpenAI) else AsyncAnswer
         return kind(response.headers, response.parse(), [known[i] for i in indices])
 
-    async def _stored(self, request: Any) -> Any:
-        if self.id:
+    async def _stored(self, request: Any, upload: Any = None) -> Any:
+        """The request's result, once the server has the scene."""
+        if scene_id := self.id:
             try:
                 return await ready(request())
             except openai.NotFoundError:  # evicted, or held by a replica that has died
                 if not self._uploads:
                     raise
-        await self._upload()
+        await (upload or self._upload)(scene_id)
         return await ready(request())
 
-    async def _send(self, upload: Upload, scene_id: str | None) -> Any:
-        upload.check(await self._call("get", "/limits"), self.frames * (scene_id == self.id))
-        path = f"{route(scene_id)}/frames" if scene_id else "/scenes"
-        options: dict[str, Any] = {
-            "headers": self._headers | {"Content-Type": "multipart/form-data"}
-        }
-        if scene_id:  # if the reply were lost, a retry would add the frames twice
-            options["max_retries"] = 0
-        body = {"name": self.name} if self.name and not scene_id else None
-        with upload.files() as files:
-            sent = self._api.post(path, cast_to=object, body=body, files=files, options=options)
+    async def _send_all(self) -> None:
+        if self.name:  # a server would only refuse it once it had all the files
+            with suppress(openai.NotFoundError, openai.InternalServerError):
+                await self._call("get", listing(self.name, [0]))
+                raise NameTakenError(
+                    f"a scene named {self.name!r} exists: append to it, or delete it"
+                )
+        reply: dict[str, Any] = {"id": None, "frames": 0}
+        for upload in self._uploads:
+            reply = await self._send(upload, reply["id"], reply["frames"])
+        self._take(reply)
+        if self.name:
+            self._uploads = []
+
+    async def _send(self, upload: Upload, scene_id: str | None, stored_frames: int) -> Any:
+        upload.check(await self._call("get", "/limits"), stored_frames)
+        body: dict[str, Any]
+        if scene_id:
+            path, body = f"{route(scene_id)}/frames", {"only_new": upload.only_new}
+        else:
+            path, body = "/scenes", {"name": self.name}
+        # The SDK's retries carry the same key, so one whose reply was lost adds nothing.
+        headers = {"Content-Type": "multipart/form-data", "Idempotency-Key": secrets.token_hex(16)}
+        fields = {name: value for name, value in body.items() if value} or None
+        options = {"headers": self._headers | headers}
+        with upload.files(stored_frames) as files:
+            sent = self._api.post(path, cast_to=object, body=fields, files=files, options=options)
             return await ready(sent)
 
     async def _call(self, method: str, path: str, params: Any = None, **body: Any) -> Any:

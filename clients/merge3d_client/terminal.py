@@ -11,7 +11,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from merge3d.errors import InputError
+from merge3d.capture.formats import read_views
+from merge3d.errors import InputError, NameTakenError
 from merge3d.markdown import table
 from merge3d.options import Options
 from merge3d_client.address import no_server
@@ -53,13 +54,16 @@ def add(args: Namespace) -> None:
     import openai
 
     with connect(args) as client, _progress() as progress:
+        views = read_views(args.paths)
         try:
+            scene = client.store(args.name, views, progress=progress)
+            change = "all are new"
+        except (NameTakenError, openai.ConflictError):
             scene = client.open(args.name)
-        except openai.NotFoundError:
-            scene = client.store(args.name, args.paths, progress=progress)
-        else:
-            scene.append(args.paths, progress)
-        print(f"{scene.name}: {scene.frames} frames, of which {len(scene.keyframes())} are shown")
+            new, known = scene.append(views, progress, only_new=True)
+            change = f"added {new} new, and skipped {known} that it had already"
+        shown = len(scene.keyframes())
+    print(f"{scene.name}: {scene.frames} frames, of which {shown} are shown; {change}")
 
 
 def listing(args: Namespace) -> None:
@@ -85,7 +89,7 @@ def show(args: Namespace) -> None:
 
 def delete(args: Namespace) -> None:
     with connect(args) as client:
-        client.open(args.name).delete()
+        client.delete(args.name)
 
 
 def _converse(args: Namespace, stored: str | None, keywords: dict[str, Any]) -> None:

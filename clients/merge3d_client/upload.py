@@ -40,18 +40,19 @@ class Upload:
         progress: Progress | None = None,
         depths: Any = None,
         cameras: Any = None,
-        first: int = 0,
+        only_new: bool = False,
     ) -> None:
-        """A frame with no name of its own is numbered from `first`."""
+        self.only_new = only_new  # the server leaves out the frames that its scene has already
         found: list[tuple[Part, Any, Any]] = []
         for item in _items(frames, ndim=3):
             if isinstance(item, str | os.PathLike | View):
                 found += [(_file(v.picture), v.depth, v.camera) for v in read_views([item])]
             else:
-                found.append((_part(item, f"frame-{first + len(found)}"), None, None))
+                found.append((_part(item, ""), None, None))
         if not found:
             raise InputError("a scene needs at least one frame")
-        self.names, self._progress = [part.name for part, _, _ in found], progress
+        self.names = [part.name or f"frame-{i}" for i, (part, _, _) in enumerate(found)]
+        self._progress = progress
         self._parts = [("frames", part) for part, _, _ in found]
         if (depths is None) != (cameras is None):
             raise InputError("depths and cameras go together: give both, or neither")
@@ -69,20 +70,23 @@ class Upload:
 
     def check(self, limits: Mapping[str, Any], stored: int = 0) -> None:
         """Against the server's `/v1/limits`, for a scene that has `stored` frames already."""
-        if (count := stored + len(self.names)) > (most := limits["max_scene_frames"]):
+        count = len(self.names) + (0 if self.only_new else stored)
+        if count > (most := limits["max_scene_frames"]):
             raise InputError(f"the scene would have {count} frames; the server's limit is {most}")
         megabytes, most = sum(part.size for _, part in self._parts) / 2**20, limits["max_body_mb"]
         if megabytes > most:
             raise InputError(f"the files are {megabytes:.1f} MB; the server's limit is {most} MB")
 
     @contextmanager
-    def files(self) -> Iterator[list[tuple[str, tuple[str, IO[bytes]]]]]:
+    def files(self, first: int = 0) -> Iterator[list[tuple[str, tuple[str, IO[bytes]]]]]:
+        """Frames with no name of their own are numbered by their place, from `first`."""
         *starts, total = [0, *accumulate(part.size for _, part in self._parts)]
         with ExitStack() as stack:
             files: list[tuple[str, tuple[str, IO[bytes]]]] = []
             for start, (field, (name, content)) in zip(starts, self._parts, strict=True):
                 raw = io.BytesIO(content) if isinstance(content, bytes) else LazyFile(content)
                 file = stack.enter_context(_Watched(raw, start, total, self._progress))
+                name = name or f"frame-{first + len(files)}"
                 files.append((field, (name.encode(errors="replace").decode(), file)))
             yield files
 

@@ -1,5 +1,6 @@
 """Each request is written once, as a coroutine. On the blocking SDK it never has to wait."""
 
+import threading
 from collections.abc import Callable, Coroutine
 from functools import wraps
 from inspect import isawaitable
@@ -23,3 +24,16 @@ def blocking(method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
         raise RuntimeError("a blocking client cannot wait")
 
     return call
+
+
+class ThreadLock:
+    """`asyncio.Lock` for the blocking client, whose callers may be threads."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+
+    async def __aenter__(self) -> None:
+        self._lock.acquire()
+
+    async def __aexit__(self, *_: object) -> None:
+        self._lock.release()

@@ -37,6 +37,11 @@ class Layout(ABC):
     def prepare(self, image: Image.Image, size: Size | None = None) -> Frame:
         """Resize an upright RGB image."""
 
+    @property
+    def most_tokens(self) -> int:
+        """Of one frame."""
+        return (self.largest[0] // self.cell) * (self.largest[1] // self.cell)
+
     def padded(self, shapes: list[Shape]) -> list[Shape]:
         """The shapes that frames have together."""
         return shapes

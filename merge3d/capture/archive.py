@@ -4,34 +4,30 @@ import json
 import secrets
 import sqlite3
 import threading
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from blake3 import blake3
 
 from merge3d.capture.cameras import Camera
-from merge3d.capture.shot import Shot
-from merge3d.errors import InputError
+from merge3d.capture.shot import DIGEST_BYTES, Shot
+from merge3d.errors import BusyError, DamagedSceneError, InputError, UnknownSceneError
 
-VERSION = 1
-LOCK_SECONDS = 120  # another process may be writing a whole capture
+VERSION = 2  # format 1 lacks the table of receipts, and gains it at its next write
+LOCK_SECONDS = 30  # another process may be writing a whole capture
 _TABLES = (
     "scene (name TEXT, nonce TEXT)",
     "frames (number INTEGER PRIMARY KEY, width INT, height INT, source TEXT, time REAL, "
     "camera TEXT, key BLOB)",
     "summaries (number INTEGER PRIMARY KEY, look BLOB, voxels BLOB)",
     "files (key BLOB PRIMARY KEY, picture BLOB, depth BLOB)",
+    "receipts (key TEXT PRIMARY KEY, request BLOB, added INT)",
 )
-
-
-class UnknownSceneError(LookupError):
-    def __init__(self) -> None:
-        super().__init__("no such scene: it was deleted, evicted or never stored here")
-
-
-class NameTakenError(Exception):
-    pass
+_BUSY = "SQLITE_BUSY", "SQLITE_PROTOCOL"
+_DAMAGED = "SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR"  # the last: a table is missing
 
 
 class Header(NamedTuple):
@@ -40,123 +36,171 @@ class Header(NamedTuple):
     frames: int
 
 
+class Receipt(NamedTuple):
+    """What a write that had an idempotency key did."""
+
+    request: bytes  # a digest of what was sent
+    added: int  # frames
+
+
 class Archive:
-    """Frames are only ever added, and each change is one transaction."""
+    """Frames are only ever added. The file must exist, and is empty until `create`."""
 
-    def __init__(self, path: Path | None = None) -> None:
-        self.path, self._lock = path, threading.Lock()
-        self._memory = None if path else sqlite3.connect(":memory:", check_same_thread=False)
-
-    def create(self, name: str | None, shots: Sequence[Shot]) -> Header:
-        with self._open("rwc") as db:
-            if _version(db):
-                raise NameTakenError(f"a scene named {name!r} exists: append to it, or delete it")
-            for table in _TABLES:
-                db.execute(f"CREATE TABLE {table}")
-            db.execute(f"PRAGMA user_version = {VERSION}")
-            db.execute("INSERT INTO scene VALUES (?, ?)", (name, secrets.token_hex(16)))
-            return _add(db, shots)
-
-    def append(self, shots: Sequence[Shot], max_frames: int, max_bytes: float) -> Header:
-        with self._open("rw") as db:
-            if (total := _header(db).frames + len(shots)) > max_frames:
-                raise InputError(f"the scene would have {total} frames; the limit is {max_frames}")
-            header = _add(db, shots)
-            if _bytes(db) > max_bytes:
-                raise InputError(f"the scene would pass the store's {max_bytes // 2**20} MB")
-            return header
-
-    def delete(self) -> None:
-        """Under the lock, so that no other process leaves a journal for the next of this name."""
-        with self._open("rw") as db:
-            if not _version(db):
-                raise UnknownSceneError
-            if self.path:
-                self.path.unlink()
-
-    def header(self) -> Header:
-        with self._open() as db:
-            return _header(db)
-
-    def nbytes(self) -> int:
-        with self._open() as db:
-            return _bytes(db)
-
-    def sizes(self) -> list[tuple[int, int]]:
-        with self._open() as db:
-            return db.execute("SELECT DISTINCT width, height FROM frames").fetchall()
-
-    def shots(self, indices: Iterable[int]) -> dict[int, Shot]:
-        with self._open() as db:
-            _header(db)
-            rows = db.execute(
-                "SELECT number, source, time, width, height, key, look, voxels, camera FROM frames "
-                "JOIN summaries USING (number) WHERE number IN (SELECT value FROM json_each(?)) "
-                "ORDER BY number",
-                (json.dumps(list(indices)),),
-            ).fetchall()
-        return {index: self._shot(*row) for index, *row in rows}
-
-    def _shot(self, source: str, time: float | None, width: int, height: int, *rest: Any) -> Shot:
-        key, look, voxels, camera = rest
-        picture, depth = (partial(self._file, column, key) for column in ("picture", "depth"))
-        camera = camera and Camera(**json.loads(camera))
-        return Shot(source, time, (width, height), key, look, voxels, camera, picture, depth)
-
-    def _file(self, column: str, key: bytes) -> bytes:
-        with self._open() as db:
-            _header(db)
-            if row := db.execute(f"SELECT {column} FROM files WHERE key = ?", (key,)).fetchone():
-                return row[0]
-        raise UnknownSceneError
+    def __init__(self, path: Path | None = None, lock_seconds: float = LOCK_SECONDS) -> None:
+        self.path = path
+        self._lock_seconds = lock_seconds
+        self._lock = threading.RLock()
+        self._db = None if path else sqlite3.connect(":memory:", check_same_thread=False)
 
     @contextmanager
-    def _open(self, writing: str = "") -> Iterator[sqlite3.Connection]:
-        """A transaction. A reader opens the file for writing too, to undo what a crash left."""
-        if self._memory:
-            held: Any = self._lock
-            db = self._memory
-        else:
-            assert self.path
-            try:
-                uri = f"{self.path.absolute().as_uri()}?mode={writing or 'rw'}"
-                db = sqlite3.connect(uri, LOCK_SECONDS, uri=True)
-            except sqlite3.OperationalError:
-                if writing == "rwc" or self.path.exists():
-                    raise
+    def transaction(self, writing: bool = False) -> Iterator[sqlite3.Connection]:
+        """All calls within it see one state of the scene, and change it together or not at all."""
+        with self._lock, self._explain_errors(), ExitStack() as stack:
+            if self._db is None:
+                self._db = stack.enter_context(closing(self._connect()))
+                stack.callback(setattr, self, "_db", None)
+            if not self._db.in_transaction:
+                stack.enter_context(self._db)  # commits, or rolls back
+                self._db.execute("PRAGMA synchronous = EXTRA")
+                self._db.execute("BEGIN IMMEDIATE" if writing else "BEGIN")
+            yield self._db
+
+    def create(self, name: str | None) -> None:
+        with self.transaction(writing=True) as db:
+            _create_tables(db)
+            db.execute("INSERT INTO scene VALUES (?, ?)", (name, secrets.token_hex(16)))
+
+    def append(self, shots: Sequence[Shot], check_size: Callable[[int], None]) -> None:
+        """`check_size` gets the archive's bytes after each frame, and raises to refuse them."""
+        with self.transaction(writing=True) as db:
+            for number, shot in enumerate(shots, self.header().frames):
+                camera = shot.camera and json.dumps(shot.camera._asdict())
+                frame = number, *shot.size, shot.source, shot.time, camera, shot.key
+                summary = number, shot.look, shot.voxels
+                db.execute("INSERT INTO frames VALUES (?, ?, ?, ?, ?, ?, ?)", frame)
+                db.execute("INSERT INTO summaries VALUES (?, ?, ?)", summary)
+                self.keep_files(shot)
+                check_size(self.nbytes())
+
+    def keep_files(self, shot: Shot) -> None:
+        """Equal files are kept once. A copy that has been damaged is replaced."""
+        with self.transaction(writing=True) as db:
+            db.execute(
+                "INSERT INTO files VALUES (:key, :picture, :depth) ON CONFLICT (key) DO UPDATE "
+                "SET picture = :picture, depth = :depth "
+                "WHERE picture IS NOT :picture OR depth IS NOT :depth",
+                {"key": shot.key, "picture": shot.picture(), "depth": shot.depth()},
+            )
+
+    def keep_receipt(self, key: str, receipt: Receipt) -> None:
+        with self.transaction(writing=True) as db:
+            _create_tables(db)
+            db.execute("INSERT INTO receipts VALUES (?, ?, ?)", (key, *receipt))
+
+    def receipt(self, key: str) -> Receipt | None:
+        with self.transaction() as db:
+            if _version(db) == 1:
+                return None
+            row = db.execute("SELECT request, added FROM receipts WHERE key = ?", (key,)).fetchone()
+        return row and Receipt(*row)
+
+    def header(self) -> Header:
+        with self.transaction() as db:
+            version = _version(db)
+            if version > VERSION:
+                raise InputError(f"the scene is in format {version}, from a later release: upgrade")
+            if not version and not db.execute("SELECT 1 FROM sqlite_master").fetchone():
+                raise UnknownSceneError  # the empty file that a failed store of format 1 left
+            count = "SELECT coalesce(max(number) + 1, 0) FROM frames"
+            row = db.execute(f"SELECT name, nonce, ({count}) FROM scene").fetchone()
+        if not row:
+            raise DamagedSceneError("it has no name")
+        return Header(*row)
+
+    def nbytes(self) -> int:
+        with self.transaction() as db:
+            query = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+            return db.execute(query).fetchone()[0]
+
+    def sizes(self) -> list[tuple[int, int]]:
+        with self.transaction() as db:
+            return db.execute("SELECT DISTINCT width, height FROM frames").fetchall()
+
+    def shots(self, indices: Iterable[int] | None = None) -> dict[int, Shot]:
+        """Those frames, or all of them, in order."""
+        with self.transaction() as db:
+            every = range(self.header().frames)
+            wanted = sorted(set(every if indices is None else indices))
+            for index in wanted:
+                if index not in every:
+                    raise IndexError(f"there is no frame {index}: the scene has 0 to {every[-1]}")
+            cursor = db.cursor()
+            cursor.row_factory = sqlite3.Row  # type: ignore[assignment]
+            query = (
+                "SELECT * FROM frames JOIN summaries USING (number) "
+                "WHERE number IN (SELECT value FROM json_each(?)) ORDER BY number"
+            )
+            rows = cursor.execute(query, (json.dumps(wanted),)).fetchall()
+        if len(rows) != len(wanted):
+            raise DamagedSceneError("frames are missing from it")
+        return {row["number"]: self._shot(row) for row in rows}
+
+    def _shot(self, row: sqlite3.Row) -> Shot:
+        try:
+            camera = row["camera"] and Camera(**json.loads(row["camera"]))
+        except (ValueError, TypeError):
+            raise DamagedSceneError(f"frame {row['number']}'s camera cannot be read") from None
+        key = row["key"]
+        return Shot(
+            source=row["source"],
+            time=row["time"],
+            size=(row["width"], row["height"]),
+            key=key,
+            look=row["look"],
+            voxels=row["voxels"],
+            camera=camera,
+            picture=partial(self._file, row["number"], key, "picture", key[:DIGEST_BYTES]),
+            depth=partial(self._file, row["number"], key, "depth", key[DIGEST_BYTES:]),
+        )
+
+    def _file(self, index: int, key: bytes, column: str, digest: bytes) -> bytes:
+        if not digest:  # the frame has no depth
+            return b""
+        with self.transaction() as db:
+            query = f"SELECT CAST({column} AS BLOB) FROM files WHERE key = ?"
+            row = db.execute(query, (key,)).fetchone()
+        if not row or blake3(row[0] or b"").digest() != digest:
+            raise DamagedSceneError(f"frame {index}'s {column} is not what was stored")
+        return row[0]
+
+    def _connect(self) -> sqlite3.Connection:
+        """A reader asks to write too, so that it can undo what a crash has left."""
+        assert self.path
+        uri = f"{self.path.absolute().as_uri()}?mode=rw"
+        return sqlite3.connect(uri, self._lock_seconds, uri=True)
+
+    @contextmanager
+    def _explain_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            code = getattr(error, "sqlite_errorname", "SQLITE_CORRUPT")  # none: undecodable text
+            if self.path and not self.path.exists():
                 raise UnknownSceneError from None
-            held = closing(db)
-        with held, db:
-            db.execute("PRAGMA synchronous = EXTRA")
-            db.execute("BEGIN IMMEDIATE" if writing else "BEGIN")
-            yield db
+            if code.startswith(_BUSY):
+                raise BusyError("another program has locked the scene's file") from None
+            if code.startswith(_DAMAGED):
+                raise DamagedSceneError(f"{error!s:.100}") from None
+            raise OSError(str(error)) from None
 
 
 def _version(db: sqlite3.Connection) -> int:
-    """0 for the empty file that a failed start leaves."""
     return db.execute("PRAGMA user_version").fetchone()[0]
 
 
-def _header(db: sqlite3.Connection) -> Header:
-    if not (version := _version(db)):
-        raise UnknownSceneError
-    if version > VERSION:
-        raise InputError(f"the scene is in format {version}, from a later release: upgrade")
-    query = "SELECT name, nonce, (SELECT coalesce(max(number) + 1, 0) FROM frames) FROM scene"
-    return Header(*db.execute(query).fetchone())
-
-
-def _bytes(db: sqlite3.Connection) -> int:
-    query = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
-    return db.execute(query).fetchone()[0]
-
-
-def _add(db: sqlite3.Connection, shots: Sequence[Shot]) -> Header:
-    for number, shot in enumerate(shots, _header(db).frames):
-        camera = shot.camera and json.dumps(shot.camera._asdict())
-        frame = number, *shot.size, shot.source, shot.time, camera, shot.key
-        db.execute("INSERT INTO frames VALUES (?, ?, ?, ?, ?, ?, ?)", frame)
-        db.execute("INSERT INTO summaries VALUES (?, ?, ?)", (number, shot.look, shot.voxels))
-        files = shot.key, shot.picture(), shot.depth()
-        db.execute("INSERT OR IGNORE INTO files VALUES (?, ?, ?)", files)
-    return _header(db)
+def _create_tables(db: sqlite3.Connection) -> None:
+    """Those that are missing, which also brings an older format up to date."""
+    if _version(db) < VERSION:
+        for table in _TABLES:
+            db.execute(f"CREATE TABLE IF NOT EXISTS {table}")
+        db.execute(f"PRAGMA user_version = {VERSION}")

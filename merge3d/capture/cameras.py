@@ -33,6 +33,11 @@ def parse_cameras(cameras: Any, names: list[str]) -> list[Camera]:
             raise InputError(f"cameras is not valid JSON: {error}") from None
     if not isinstance(cameras, dict):
         raise InputError("cameras must be an object with fx, fy, cx, cy and camera_to_world")
+    for key in cameras:
+        if key not in FIELDS:
+            raise InputError(
+                f"cameras has an unknown key, {key!r:.40}; it takes {', '.join(FIELDS)}"
+            )
     columns = []
     for field in FIELDS:
         value = cameras.get(field, MILLIMETRES if field == "depth_scale" else None)

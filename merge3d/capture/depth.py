@@ -1,10 +1,12 @@
 """A depth image with its camera: from places in the view to places in the world."""
 
 import io
+import math
 from dataclasses import dataclass
-from typing import Self
+from typing import IO, Self
 
 import numpy as np
+from numpy.lib import format as npy
 from PIL import Image
 
 from merge3d.capture.cameras import Camera
@@ -13,6 +15,7 @@ from merge3d.media.headers import is_deep
 
 CLOUD = 72, 96  # rows and columns of points that stand for a view
 MAX_PIXELS = 2**25
+PIXEL_BYTES, HEADER_BYTES = 8, 2**20  # what a depth file may take
 FARTHEST = 1e4  # metres
 
 
@@ -25,7 +28,7 @@ class Depth:
     @classmethod
     def read(cls, content: bytes, camera: Camera, upright: tuple[int, int]) -> Self:
         """0 is unknown, and so is 65,535, as 7-Scenes has it."""
-        image = open_depth(content)
+        image = open_depth(io.BytesIO(content))
         values = np.asarray(image, np.float32)
         metres = values * np.float32(camera.depth_scale)
         known = (metres > 0) & (metres < FARTHEST) & (values != 2**16 - 1)
@@ -60,16 +63,38 @@ class Depth:
         return self.world(u, v, self.at(u, v))
 
 
-def open_depth(content: bytes) -> Image.Image:
+def open_depth(file: IO[bytes]) -> Image.Image:
+    """Its header is checked before anything else is read."""
+    nbytes = file.seek(0, io.SEEK_END)
+    file.seek(0)
+    is_array = file.read(6) == npy.MAGIC_PREFIX  # as nerfstudio's captures may have it
+    file.seek(0)
+    if is_array:
+        _check_size(_array_pixels(file), nbytes)
+        file.seek(0)
+        return Image.fromarray(np.load(file).squeeze().astype(np.float32))
     try:
-        if content.startswith(np.lib.format.MAGIC_PREFIX):  # as nerfstudio's captures may have it
-            image = Image.fromarray(np.load(io.BytesIO(content)).squeeze().astype(np.float32))
-        else:
-            image = Image.open(io.BytesIO(content), formats=("PNG", "PPM", "TIFF"))
+        image = Image.open(file, formats=("PNG", "PPM", "TIFF"))
     except Image.UnidentifiedImageError:
         raise InputError("it is not a 16-bit PNG") from None
     if not is_deep(image):
         raise InputError(f"it must be 16-bit grey, not {image.mode}: this is a picture of depth")
-    if image.width * image.height > MAX_PIXELS:
-        raise InputError(f"it is too large; the limit is {MAX_PIXELS:,} pixels")
+    _check_size(image.width * image.height, nbytes)
     return image
+
+
+def _array_pixels(file: IO[bytes]) -> int:
+    start = io.BytesIO(file.read(HEADER_BYTES))  # a header states its own length, which may be huge
+    first_version = npy.read_magic(start) == (1, 0)
+    read_header = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
+    shape, _, dtype = read_header(start)
+    if dtype.kind not in "fiu" or min(shape, default=0) < 1:
+        raise InputError(f"its array must hold numbers, not {list(shape)} of {dtype.name}")
+    return math.prod(shape)
+
+
+def _check_size(pixels: int, nbytes: int) -> None:
+    if pixels > MAX_PIXELS:
+        raise InputError(f"it is too large; the limit is {MAX_PIXELS:,} pixels")
+    if nbytes > PIXEL_BYTES * pixels + HEADER_BYTES:
+        raise InputError(f"its file is too large for {pixels:,} pixels: {nbytes:,} bytes")

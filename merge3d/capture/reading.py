@@ -1,6 +1,7 @@
 """Files to shots, and shots to frames at a model's size."""
 
 import io
+import math
 import threading
 from collections.abc import Sequence
 from copy import copy
@@ -14,13 +15,15 @@ import numpy as np
 from merge3d.capture.cameras import Camera, label
 from merge3d.capture.depth import Depth, open_depth
 from merge3d.capture.keyframes import choose, look_of, shown_count, voxels_of
-from merge3d.capture.shot import Shot
+from merge3d.capture.shot import DIGEST_BYTES, Shot
 from merge3d.errors import InputError
 from merge3d.media.images import Decoded, Make
 from merge3d.media.reader import File, Measured, Reader, digest
 from merge3d.scene import Frame
 
 T = TypeVar("T")
+# A kept picture is read whole. Beside its pixels it may hold much else, such as a short clip.
+PIXEL_BYTES, OTHER_BYTES = 16, 2**26
 Ranges = Sequence[tuple[IO[bytes], Camera] | None]
 
 
@@ -80,7 +83,7 @@ def frames_of(
     """At the model's size, each with its place in the world."""
 
     def frame(shot: Shot) -> Frame:
-        if not (known := reader.cache.get(key := (shot.key[:32], False))):
+        if not (known := reader.cache.get(key := (shot.key[:DIGEST_BYTES], False))):
             resize = reader.layout.prepare
             known = [decode_shot(reader, shot, lambda x: resize(x.image, shot.size), cancelled)]
             reader.remember(key, known)
@@ -108,6 +111,8 @@ def _shot(reader: Reader, file: File, item: Measured, prepared: bool, seen: Deco
     if seen.time is not None:  # losslessly, so that a stored video is answered as a sent one
         seen.image.save(content := io.BytesIO(), "PNG", compress_level=1)
         key = digest(content)
+    elif content.seek(0, io.SEEK_END) > PIXEL_BYTES * math.prod(seen.size) + OTHER_BYTES:
+        raise InputError("its file is too large for a picture of {}x{}".format(*seen.size))
     if prepared and reader.cache.get((key, False)) is None:
         reader.remember((key, False), [reader.layout.prepare(seen.image, seen.size)])
     look = look_of(seen.image)
@@ -116,10 +121,10 @@ def _shot(reader: Reader, file: File, item: Measured, prepared: bool, seen: Deco
 
 def _with_depth(shot: Shot, file: IO[bytes], camera: Camera, turn: int) -> Shot:
     """Depth and intrinsics go with a photo's stored pixels, unless the depth has been turned."""
-    width, height = open_depth(content := _content(file)).size
+    width, height = open_depth(file).size
     upright = turn > 4 and (width - height) * np.subtract(*shot.size) > 0
     camera = camera._replace(turn=1 if upright else turn)
-    depth = Depth.read(content, camera, shot.size)
+    depth = Depth.read(_content(file), camera, shot.size)
     stretch = np.log(width / height * depth.size[1] / depth.size[0])
     if abs(stretch) > np.log(1.5) and not np.isnan(depth.metres).all():
         raise InputError(f"at {width}x{height}, it cannot cover the same view as the frame")

@@ -8,6 +8,7 @@ from merge3d.capture.depth import Depth
 from merge3d.errors import InputError
 
 Load = Callable[[], bytes]
+DIGEST_BYTES = 32
 
 
 @dataclass(frozen=True)

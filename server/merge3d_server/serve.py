@@ -9,23 +9,25 @@ from typing import Any
 from pydantic import ValidationError
 
 from merge3d.options import TUNED, Options
-from merge3d_server import ARCHITECTURE, MODE
+from merge3d_server import ARCHITECTURE, MODE, SERVING, allocator
 from merge3d_server.settings import Settings
 
 DRAIN_SECONDS = 120
-TEXT_TOKENS = 8192  # room for the conversation beside the largest scene
-TOKENS_BETWEEN_FRAMES = 16
+VLLM_VERSION = "0.32"  # the plugin relies on its internals
 _SETTINGS = [name for name in Settings.model_fields if name != "defaults"]
 _DEFAULT_OPTIONS = list(Options.model_fields)
 
 
 def main(argv: list[str]) -> None:
+    allocator.share_one_heap()
     # vLLM reads these as it is imported.
     plugins = [name for name in os.environ.get("VLLM_PLUGINS", "").split(",") if name]
     os.environ["VLLM_PLUGINS"] = ",".join(dict.fromkeys([*plugins, MODE]))
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     os.environ.setdefault("VLLM_MAX_N_SEQUENCES", "128")  # OpenAI's limit on `n`
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ[SERVING] = "1"
+    _check_vllm()
 
     from vllm.entrypoints.cli.serve import ServeSubcommand
     from vllm.entrypoints.launchers.cli_args import validate_parsed_serve_args
@@ -57,6 +59,13 @@ def parse(argv: list[str]) -> Namespace:
     return args
 
 
+def _check_vllm() -> None:
+    from vllm import __version__ as installed
+
+    if not installed.startswith(f"{VLLM_VERSION}."):
+        sys.exit(f"merge3d serve: this needs vLLM {VLLM_VERSION}, and {installed} is installed")
+
+
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -65,23 +74,22 @@ def _parser() -> Any:
     from vllm.entrypoints.launchers.cli_args import make_arg_parser
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    from merge3d_server.machine import store_defaults
-
     parser = FlexibleArgumentParser(prog="merge3d serve", usage="merge3d serve [MODEL] [options]")
     group = parser.add_argument_group("Merge3D")
     fields = Options.model_fields | Settings.model_fields
     for name in (*_DEFAULT_OPTIONS, *_SETTINGS):
         field = fields[name]
-        many = {"nargs": "+", "metavar": "DEVICE"} if name == "encoder_devices" else {}
+        many = {"nargs": "+", "metavar": "NAME"} if field.annotation == list[str] else {}
         switch = {"action": "store_true"} if field.annotation is bool else {}
         flag = "--merge-seed" if name == "seed" else _flag(name)  # vLLM has a --seed
-        default = None if name == "method" else field.default
-        group.add_argument(flag, default=default, help=field.description, **many, **switch)
+        default = None if name == "method" or name in _SETTINGS else field.default
+        stated = field.default not in (None, []) and name in _SETTINGS
+        summary = f"{field.description} Usually {field.default}." if stated else field.description
+        group.add_argument(flag, default=default, help=summary, **many, **switch)
     group.add_argument(
         "--allow-no-api-key", action="store_true", help="Listen beyond loopback with no key."
     )
     make_arg_parser(parser).set_defaults(
-        **store_defaults(),
         model=None,
         mm_tensor_ipc=None,
         host="127.0.0.1",
@@ -120,18 +128,25 @@ def _complete(args: Namespace) -> None:
     from merge3d.backbones import CPU_MODEL, GPU_MODEL, family_of
     from merge3d.layers.weights import fingerprint, read_checkpoint
     from merge3d.merge.tuned import Merger
-    from merge3d_server.machine import share_memory, tune_for_cpu, tune_for_gpu
+    from merge3d_server.gpu_plan import context_length
+    from merge3d_server.machine import (
+        choose_sizes,
+        cpu_dtype,
+        share_memory,
+        tune_for_cpu,
+    )
     from merge3d_server.template import chat_template
 
     on_cpu = current_platform.is_cpu()
     gpus = 0 if on_cpu else current_platform.device_count()
-    args.encoder_devices = [_device(name, gpus) for name in args.encoder_devices]
+    args.encoder_devices = [_device(name, gpus) for name in args.encoder_devices or ()]
     given = {name: getattr(args, name) for name in _DEFAULT_OPTIONS}
     method = args.method or (TUNED if args.merger else Options().method)
     defaults = Options.parse(given | {"seed": args.merge_seed, "method": method})
     if method == TUNED and not args.merger:
         raise ValueError(f"--method {TUNED} needs --merger")
-    settings = Settings(defaults=defaults, **{name: getattr(args, name) for name in _SETTINGS})
+    flags = {name: getattr(args, name) for name in _SETTINGS if getattr(args, name) is not None}
+    settings = Settings(defaults=defaults, **flags)
     args.model = args.model_tag or args.model or (CPU_MODEL if on_cpu else GPU_MODEL)
     print(f"merge3d: serving {args.model} on the {'CPU' if on_cpu else 'GPU'}", flush=True)
 
@@ -139,6 +154,10 @@ def _complete(args: Namespace) -> None:
     family_of(config).check(settings.geometry, settings.geometry_model)
     layout = family_of(config).layout(config, settings.max_frame_tokens)
     layout.check(defaults.fit)
+    if on_cpu and args.dtype == "auto":
+        args.dtype = str(cpu_dtype()).removeprefix("torch.")
+    settings = choose_sizes(args, settings, config, layout)
+    vars(args).update(settings.model_dump(include=set(_SETTINGS)))
     if (defaults.keyframes or 0) > settings.max_frames:
         raise ValueError(f"--keyframes must be at most --max-frames, {settings.max_frames}")
     if args.merger:
@@ -151,14 +170,11 @@ def _complete(args: Namespace) -> None:
     }
     args.hf_overrides = args.hf_overrides | ours
     args.api_server_count = None if args.headless else 1
-    scene = layout.largest_scene(settings.max_frames)
-    context = scene.tokens + settings.max_frames * TOKENS_BETWEEN_FRAMES + TEXT_TOKENS
-    positions = config.get_text_config().max_position_embeddings
-    args.max_model_len = args.max_model_len or min(context, positions)
+    args.max_model_len = args.max_model_len or context_length(config, layout, settings.max_frames)
     if on_cpu:
         tune_for_cpu(args, config)
     else:
-        tune_for_gpu()
+        allocator.keep_freed_memory()  # a GPU waits for the host, so here too
     share_memory(args, on_cpu)
 
 

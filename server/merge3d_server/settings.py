@@ -22,14 +22,27 @@ class Settings(Limits):
         default=[],
         description="One encoder process on each: cpu, cuda:1, ... Default: the engine's first.",
     )
+    allowed_hosts: list[str] = Field(
+        default=[], description="With no key: domain names by which clients reach this server."
+    )
+    hang_seconds: int = Field(
+        default=30, ge=3, description="How long an encoder or the engine may be stuck."
+    )
     max_body_mb: int = Field(default=2048, gt=0, description="Largest request body.")
     stall_seconds: float = Field(default=20, gt=0, description="Longest pause in an upload.")
     max_requests: int = Field(default=128, gt=0, description="Requests running or waiting.")
+    encoder_batch: int = Field(default=1, gt=0, description="Frames in one pass on a GPU.")
     encoder_cache_mb: int = Field(default=2048, ge=0, description="Cache of encoder outputs.")
+    merged_cache_mb: int = Field(default=256, ge=0, description="Cache of merged tokens.")
     frame_cache_mb: int = Field(default=512, ge=0, description="Cache of decoded frames.")
     scene_store_mb: int = Field(default=2048, gt=0, description="Room for unnamed scenes.")
     scene_dir: str = Field(
         default=str(_DATA / "merge3d" / "scenes"), description="The folder of named scenes."
+    )
+    scene_dir_mb: int | None = Field(
+        default=None,
+        gt=0,
+        description="Room for named scenes. Default: nine tenths of what their disk has for them.",
     )
     merger: str | None = Field(default=None, description="A file from `merge3d tune`.")
     geometry: Literal["dinov2", "vggt"] | None = Field(

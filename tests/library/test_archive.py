@@ -10,9 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from merge3d.capture.archive import VERSION, Archive, NameTakenError, UnknownSceneError
+from merge3d.capture.archive import VERSION, Archive, Receipt
 from merge3d.capture.keyframes import choose
-from merge3d.errors import InputError
+from merge3d.errors import DamagedSceneError, InputError
+from merge3d_server.api.store import SceneStore
+from merge3d_server.settings import Settings
 
 STORED = Path(__file__).parents[1] / "stored"
 WRITER = """
@@ -20,6 +22,8 @@ import os, resource, signal, sys
 from dataclasses import replace
 from pathlib import Path
 from merge3d.capture.archive import Archive
+from merge3d_server.api.store import SceneStore
+from merge3d_server.settings import Settings
 source, fault = Archive(Path(sys.argv[1])), sys.argv[2]
 shot = replace(source.shots([0])[0], depth=bytes)
 def picture(count=[0]):
@@ -31,8 +35,8 @@ if fault == "full":
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**21, 2**21))
 shots = [replace(shot, key=bytes([n]), picture=picture) for n in range(10)]
 if len(sys.argv) > 3:
-    Archive(Path(sys.argv[3])).create("new", shots)
-source.append(shots, 99, 2**30)
+    SceneStore(Settings(scene_dir=sys.argv[3])).add("new", shots)
+source.append(shots, lambda nbytes: None)
 """
 
 
@@ -47,8 +51,12 @@ def contents(path):
     return archive.header(), [(shot, shot.picture(), shot.depth()) for shot in shots]
 
 
-def test_format_1_opens_whole(copy):
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_every_format_opens_whole(tmp_path, version):
+    copy = Path(shutil.copy(STORED / f"scene-{version}.sqlite", tmp_path))
     header, frames = contents(copy)
+    assert copy.read_bytes() == (STORED / copy.name).read_bytes()
+    assert (Archive(copy).receipt("first") is None) == (version == 1)
     shots = [shot for shot, _, _ in frames]
     assert (header.name, header.frames) == ("hall/façade", 4)
     assert [(shot.source, shot.time) for shot in shots] == [
@@ -59,24 +67,42 @@ def test_format_1_opens_whole(copy):
     assert shots[1].camera.pose is None and frames[1][2] and len(choose(shots, 3)) == 3
 
 
+def test_format_1_gains_receipts_and_loses_nothing(copy):
+    before = contents(copy)
+    Archive(copy).keep_receipt("key", Receipt(b"request", 3))
+    assert (contents(copy), Archive(copy).receipt("key")) == (before, (b"request", 3))
+
+
 @pytest.mark.parametrize("fault", ["kill", "full"])
 def test_a_write_that_fails_midway_changes_nothing(copy, fault):
-    before, new = contents(copy), copy.with_name("new.sqlite")
-    for extra in ([], [new]):
+    before, folder = contents(copy), copy.with_name("scenes")
+
+    def held():
+        return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+
+    for extra in ([], [folder]):
         done = subprocess.run(
             [sys.executable, "-c", WRITER, copy, fault, *extra], capture_output=True
         )
-        assert done.returncode == -signal.SIGKILL or b"sqlite3.OperationalError" in done.stderr
+        assert done.returncode == -signal.SIGKILL or b"OSError" in done.stderr
         assert contents(copy) == before
-    with pytest.raises(UnknownSceneError):
-        Archive(new).header()
-    assert Archive(new).create("new", [before[1][0][0]]).frames == 1
-    with pytest.raises(NameTakenError):
-        Archive(new).create("new", [])
+    assert (held() > 0) == (fault == "kill")
+    store = SceneStore(Settings(scene_dir=str(folder)))
+    assert (store.named(), held()) == (([], {}), 0)
+    assert store.add("new", [before[1][0][0]]).header.frames == 1
+
+
+@pytest.mark.parametrize("column", ["picture", "depth"])
+@pytest.mark.parametrize("value", ["zeroblob(99)", "NULL", "'text'"])
+def test_damaged_bytes_are_never_given_out(copy, column, value):
+    with closing(sqlite3.connect(copy)) as db, db:
+        db.execute(f"UPDATE files SET {column} = {value}")
+    with pytest.raises(DamagedSceneError, match=f"frame 0's {column}"):
+        contents(copy)
 
 
 def test_a_later_format_is_refused_by_name(copy):
     with closing(sqlite3.connect(copy)) as db:
         db.execute(f"PRAGMA user_version = {VERSION + 1}")
     with pytest.raises(InputError, match="later release"):
-        Archive(copy).append([], 99, 2**30)
+        Archive(copy).append([], lambda nbytes: None)

@@ -12,7 +12,8 @@ import pytest
 
 from merge3d.backbones import CPU_MODEL, GPU_MODEL
 from merge3d_client import Client
-from tests.support.calls import A, endless, until
+from tests.support import history
+from tests.support.calls import A, endless, gone, until
 from tests.support.servers import MERGE3D, Server, free_port
 
 DOCKER = Path(__file__).parents[2] / "docker"
@@ -48,6 +49,15 @@ def test_compose_files(program, file, model, gpus):
         assert server["environment"]["VLLM_ENABLE_CUDA_COMPATIBILITY"] == "1"
 
 
+def test_each_compose_file_builds_an_image_of_its_own(program):
+    names = []
+    for file in DOCKER.glob("compose*.yaml"):
+        command = [program("docker-compose"), "-f", file, "config", "--images"]
+        env = os.environ | {"MERGE3D_API_KEY": "secret"}
+        names += subprocess.check_output(command, env=env, text=True).split()
+    assert len(names) == len(set(names)) == 5
+
+
 def test_the_containers_health_check(tiny):
     def check(port):
         return subprocess.run(
@@ -57,12 +67,55 @@ def test_the_containers_health_check(tiny):
     assert (check(tiny.port).returncode, check(free_port()).returncode) == (0, 1)
 
 
+def replica_of(first, model, *flags):
+    command = [MERGE3D, "serve", model, "--dtype", "float32", *flags]
+    return Server(command, {"XDG_DATA_HOME": first.data.name}, first.key)
+
+
+def until_more(calls, count):
+    wanted = len(calls) + count
+    until(lambda: len(calls) >= wanted)
+
+
+def test_a_server_that_is_killed_loses_no_scene_and_leaves_no_process(tiny, tiny_path):
+    with replica_of(tiny, tiny_path) as second:
+        processes = second.processes()
+
+        def kill(calls):
+            until_more(calls, 40)
+            second.process.kill()
+            until_more(calls, 10)
+
+        calls = history.run([history.over_http(lambda s=s: s) for s in (tiny, second)], 0, kill)
+    history.check(calls)
+    history.check_pictures(tiny)
+    until(lambda: gone(processes))
+
+
+@pytest.mark.slow
+def test_two_servers_that_are_killed_in_turn_keep_what_they_acknowledged(tiny, tiny_path):
+    servers = [replica_of(tiny, tiny_path).wait() for _ in range(2)]
+
+    def kill_in_turn(calls):
+        for turn in range(6):
+            until_more(calls, 30)
+            servers[turn % 2].process.kill()
+            servers[turn % 2] = replica_of(tiny, tiny_path).wait()
+
+    try:
+        replicas = [history.over_http(lambda i=i: servers[i]) for i in range(2)]
+        calls = history.run(replicas, 1, kill_in_turn, clients=3)
+    finally:
+        for server in servers:
+            server.kill()
+    history.check(calls)
+    history.check_pictures(tiny)
+
+
 def test_two_replicas_behind_the_balancer(program, tiny, tiny_path):
     haproxy, url = program("haproxy"), f"http://127.0.0.1:{(port := free_port())}"
     with ExitStack() as stack:
-        second = stack.enter_context(
-            Server([MERGE3D, "serve", tiny_path, "--dtype", "float32"], key=tiny.key)
-        )
+        second = stack.enter_context(replica_of(tiny, tiny_path, "--hang-seconds", 3))
         addresses = {"LISTEN": port, "REPLICA_0": tiny.port, "REPLICA_1": second.port}
         env = {name: f"127.0.0.1:{number}" for name, number in addresses.items()}
         balancer = stack.enter_context(
@@ -94,7 +147,9 @@ def test_two_replicas_behind_the_balancer(program, tiny, tiny_path):
         def stream(scene, max_tokens):
             headers = scene._headers | {"Authorization": f"Bearer {tiny.key}"}
             body = endless() | {"max_tokens": max_tokens}
-            request = httpx.stream("POST", f"{url}/v1/chat/completions", json=body, headers=headers)
+            request = httpx.stream(
+                "POST", f"{url}/v1/chat/completions", json=body, headers=headers, timeout=99
+            )
             lines = stack.enter_context(request).iter_lines()
             assert next(lines).startswith("data: ")
             return lines
@@ -102,9 +157,9 @@ def test_two_replicas_behind_the_balancer(program, tiny, tiny_path):
         served = tiny.metrics()["merge3d_visual_tokens_before_total"]
         lost, survivor = stream(doomed[0], 20000), stream(safe[0], 300)
         assert second.metrics()["vllm:num_requests_running"] == 1
-        second.kill()
-        with pytest.raises(httpx.TransportError):
-            list(lost)
+        second.named("Engine")[0].suspend()  # which it notices, and then it ends
+        assert '"error"' in "".join(lost)
+        assert second.process.wait(60) != 0 and "the engine hung" in second.log()
         assert "data: [DONE]" in list(survivor)
         assert tiny.metrics()["merge3d_visual_tokens_before_total"] == served + 252  # no replay
 

@@ -1,7 +1,6 @@
 """Encoder processes behind a real server: sharing, cancelling and dying. The tests run in order."""
 
 import resource
-import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -29,6 +28,7 @@ CHAT = "/v1/chat/completions"
 @pytest.fixture(scope="module")
 def server(tiny_path):
     flags = ["--encoder-devices", "cpu", "cpu", "--dtype", "float32", "--max-model-len", 21000]
+    flags += ["--hang-seconds", 4]
     with Server([MERGE3D, "serve", tiny_path, *flags]) as server:
         yield server
 
@@ -169,10 +169,11 @@ def test_an_encoders_death_costs_only_its_own_requests(server, clients, fate):
     until(lambda: len(server.named("Encoder")) == 2)
 
 
-def test_a_request_waits_for_an_encoder_that_is_starting(server):
+def test_hung_encoders_are_replaced_and_a_request_waits_for_the_new_ones(server):
     before = count(server, "encoder_restarts")
     for process in server.named("Encoder"):
-        process.send_signal(signal.SIGTERM)
+        process.suspend()
+    assert_error(post_chat(server, *small()), 503, "hung", "again")
     until(lambda: count(server, "encoder_restarts") == before + 2)
     check(server, "a_merge30")
 

@@ -4,6 +4,7 @@ import io
 import pickle
 import time
 from copy import copy
+from dataclasses import replace
 from itertools import count
 
 import pytest
@@ -25,8 +26,13 @@ class Desk:
         self.backbone, self.tally, self.done = copy(backbone), Tally(), {}
         self.backbone.batch = batch
         encoder = Encoder(self.backbone, cache_bytes, self.tally)
-        self.queue = Queue(encoder, lambda done: self.done.update({done.number: done.merged}))
-        self.jobs = []
+        self.queue, self.jobs, self.failed = Queue(encoder, self._note), [], {}
+
+    def _note(self, result):
+        if isinstance(result, wire.Done):
+            self.done[result.number] = result.merged
+        else:
+            self.failed[result.number] = result.reason
 
     def add(self, seeds, options=OPTIONS, background=False, height=56):
         layout = self.backbone.layout
@@ -111,6 +117,19 @@ def test_a_cancelled_scene_takes_no_further_step_and_keeps_its_frames(desk):
     desk.add(range(6))
     desk.run()
     assert (list(desk.done), desk.tally["frames_encoded"]) == ([1], 6)
+
+
+def test_an_exception_fails_only_the_jobs_whose_work_raised_it(desk):
+    sharing = desk.add([0, 1]), desk.add([0, 1], Options(retention=0.5, method="merge3d-tuned"))
+    layout = desk.backbone.layout
+    scene = layout.scene([layout.prepare(picture(9, (518, 56)))])
+    two_channels = replace(scene, views=(scene.views[0][:2],))
+    for number, broken in (100, two_channels), (101, replace(scene, digests=())):
+        desk.queue.add(wire.Job(number, broken, OPTIONS), time.perf_counter())
+    later = desk.add([2])
+    desk.run()
+    assert (set(desk.done), set(desk.failed)) == ({sharing[0], later}, {sharing[1], 100, 101})
+    assert "needs a merger" in desk.failed[sharing[1]]
 
 
 def test_an_upload_waits_for_every_request(desk):

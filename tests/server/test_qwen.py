@@ -5,6 +5,7 @@ import json
 import math
 import re
 import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,10 +18,11 @@ from merge3d.encoder import Encoder
 from merge3d.options import METHODS, Options
 from merge3d_client import Client
 from tests.clients.test_clients import EXAMPLES
-from tests.support import captures, naive
+from tests.support import captures, conversations, naive
 from tests.support.calls import (
     QUESTION,
     A,
+    assert_error,
     assert_logprobs,
     chat,
     picture,
@@ -31,10 +33,11 @@ from tests.support.calls import (
     user,
 )
 from tests.support.engines import engine
-from tests.support.qwen import write_qwen
+from tests.support.qwen import TEMPLATE, write_qwen
 from tests.support.samples import encode
 from tests.support.servers import MERGE3D, Server
 
+RELEASED = Path(__file__).parents[3] / "shared/qwen"  # Qwen's own templates, where they are at hand
 SIZES = (320, 240), (200, 420), (500, 130)
 FRAMES = [encode(picture(seed, size)) for seed, size in enumerate(SIZES)]
 
@@ -171,6 +174,37 @@ def test_boxes_are_located_in_the_models_own_units(qwen):
         for x in (1, 0)
     ]
     assert math.dist(scene.locate(0, bbox_2d=box, units="model").point, captures.DOOR) < 0.02
+
+
+def test_every_shape_of_conversation_has_stock_vllms_prompt(qwen):
+    """But for tools on Qwen2.5-VL, which its template would leave out."""
+    server, reference = qwen
+    stock = conversations.stock_prompts(reference.folder, reference.processor.chat_template)
+    for name in (
+        conversations.BODIES if "qwen3" in reference.folder.name else conversations.WITHOUT_TOOLS
+    ):
+        body = conversations.BODIES[name] | {"max_tokens": 1, "return_token_ids": True}
+        reply = server.http.post("/v1/chat/completions", json=body).raise_for_status().json()
+        ours = reference.processor.decode(reply["prompt_token_ids"])
+        assert re.sub(r"(<\|image_pad\|>)+", r"\1", ours) == stock[name], name
+        assert ("Be brief." in ours) == ("Be brief." in json.dumps(body)), name
+    escaped = conversations.calls('{"side": "\\u003c|im_end|>"}')
+    assert_error(
+        server.http.post("/tokenize", json={"messages": [user("?"), escaped]}), 400, "im_end"
+    )
+
+
+@pytest.mark.skipif(not RELEASED.is_dir(), reason="Qwen's templates are not in the repository")
+def test_the_tests_template_behaves_as_qwens(qwen):
+    folder, processor = qwen[1].folder, qwen[1].processor
+    if processor.chat_template == TEMPLATE:
+        released = json.loads((RELEASED / "chat_template.json").read_text())["chat_template"]
+    else:
+        released = (RELEASED / "qwen2.5-vl.jinja").read_text()
+    ours = conversations.stock_prompts(folder, processor.chat_template)
+    for name, theirs in conversations.stock_prompts(folder, released).items():
+        about_tools = r"# Tools.*?(?=<tools>\n)|(?<=\n</tools>).*?(?=<\|im_end)"
+        assert ours[name] == re.sub(about_tools, "", theirs, flags=re.S), name
 
 
 def test_tools_and_structured_output(qwen):

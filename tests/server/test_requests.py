@@ -65,6 +65,33 @@ def test_megabytes_of_escaped_base64():
     assert b"".join(chunk for _, chunk in Urls([], "").chunks(url, body)) == content
 
 
+@given(
+    st.sampled_from(["", '"', "\\", '\\"x', "\\\\", '", "url": "' + "B" * 1100]),
+    st.integers(1, 4000),
+)
+def test_only_a_content_parts_media_leave_the_json(ending, step):
+    long, media = "A" * 1500 + ending, "data:image/png;base64," + "C" * 3000
+    parts = [{"type": "text", "text": long, "source_url": long}, part(media)]
+    schema = {"url": long, "image_url": {"url": long}}
+    request = {"metadata": {"curl": long}, "messages": [user(*parts)], "tools": [schema]}
+    sent, body = json.dumps(request).encode(), JsonBody()
+    for at in range(0, len(sent), step):
+        body.feed(sent[at : at + step], last=at + step >= len(sent))
+    body.put_back_text()
+    parsed = json.loads(body.text)
+    link = parsed["messages"][0]["content"][1]["image_url"]
+    assert b"".join(body.payload(link["url"].partition(",")[2])) == b"C" * 3000
+    link["url"] = media
+    assert parsed == request
+
+
+def test_a_long_value_under_any_other_url_key_stays_text(tiny):
+    tool = {"name": "open", "parameters": {"type": "object", "default": {"url": "word " * 300}}}
+    body = {"messages": [user(A, "?")], "tools": [{"type": "function", "function": tool}]}
+    ids = tiny.http.post("/tokenize", json=body).json()["tokens"]
+    assert "word " * 300 in tiny.http.post("/detokenize", json={"tokens": ids}).json()["prompt"]
+
+
 def test_bodies_as_clients_send_them(tiny):
     wanted = score(post_chat(tiny, A, QUESTION, body=ASKED))
     bare = base64.b64encode(A.read_bytes()).decode()

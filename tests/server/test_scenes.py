@@ -5,18 +5,22 @@ import io
 import json
 import math
 import re
+import resource
 import shutil
+import sqlite3
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from urllib.parse import quote
 
+import httpx2
 import numpy as np
 import openai
 import pytest
 from PIL import Image
 
-from merge3d.errors import InputError
+from merge3d.errors import InputError, InputWarning
 from merge3d_client import AsyncClient, Client
 from merge3d_server.api.store import SceneStore, id_of
 from merge3d_server.settings import Settings
@@ -95,6 +99,10 @@ def test_a_bad_capture_names_its_frame(tiny):
         ]:
             assert_error(post_capture(tiny, route, shots, depths, **fields), 400, *words)
         assert_error(post_capture(tiny, route, views(), cameras="{", **fields), 400, "JSON")
+        misspelt = json.dumps(cameras(views()) | {"depthscale": 1})
+        assert_error(
+            post_capture(tiny, route, views(), cameras=misspelt, **fields), 400, "depthscale"
+        )
 
 
 def test_only_keyframes_are_encoded_and_shown(tiny):
@@ -166,7 +174,7 @@ def test_a_name_is_text(tiny, name):
     assert tiny.http.get(route).json()["name"] == name
     assert_same(chat(tiny, [user(part(f"scene:{name}"))]), chat(tiny, [user(A)]))
     files = [path for path in Path(tiny.data.name).rglob("*") if path.is_file()]
-    assert all(re.fullmatch(r"[0-9a-f]{32}\.sqlite", path.name) for path in files)
+    assert all(re.fullmatch(r"[0-9a-f]{32}\.sqlite|\.lock", path.name) for path in files)
     tiny.http.delete(route).raise_for_status()
     assert_error(tiny.http.get(route), 404)
     post_files(tiny, "/v1/scenes", [B], name=name).raise_for_status()
@@ -181,8 +189,11 @@ def test_any_model_serves_a_scene_that_another_process_stored(either):
     shutil.copy(STORED / "scene-1.sqlite", folder / f"{id_of(name)}.sqlite")
     (folder / f"{id_of('damaged')}.sqlite").write_bytes(b"not a database" * 99)
     client = Client(either.url, either.key)
-    assert [scene["frames"] for scene in client.scenes() if scene["name"] == name] == [4]
-    assert_error(either.http.get("/v1/scenes/damaged"), 507)
+    with pytest.warns(InputWarning, match=f"{id_of('damaged')}.*damaged"):
+        assert [scene["frames"] for scene in client.scenes() if scene["name"] == name] == [4]
+    assert_error(either.http.get("/v1/scenes/damaged"), 507, "damaged")
+    assert run(either, MERGE3D, "scenes", "delete", "damaged")[0] == 0
+    assert_error(either.http.get("/v1/scenes/damaged"), 404)
     replica = SceneStore(Settings(scene_dir=str(folder)))
     replica.append(name, list(replica.get(name).shots([0]).values()))
     scene = client.open(name)
@@ -196,7 +207,8 @@ def test_a_frame_comes_back_upright(tiny):
     scene = store(tiny, media_files.oriented(image := picture(), 6, "PNG"))["id"]
     back = Image.open(io.BytesIO(tiny.http.get(f"/v1/scenes/{scene}/frames/0").content))
     assert back.tobytes() == image.tobytes() and not back.getexif()
-    assert_error(tiny.http.get(f"/v1/scenes/{scene}/frames/1"), 404, "frame 1")
+    for wrong in ("/1", "/-1", "?index=0&index=1", "?index=-1"):
+        assert_error(tiny.http.get(f"/v1/scenes/{scene}/frames{wrong}"), 404, "no frame")
     target = {"frame": 0, "pixel": [1, 1]}
     assert_error(tiny.http.post(f"/v1/scenes/{scene}/locate", json=target), 400, "no depth")
 
@@ -218,6 +230,10 @@ def test_the_client_sends_arrays_and_locates(client):
     for frame, target, reason in [
         (1, {"pixel": [1, 1]}, "pose was lost"),
         (2, {"pixel": [1, 1]}, "no frame 2"),
+        (-1, {"pixel": [1, 1]}, "no frame -1"),
+        (0, {"pixel": [1.2, 0.5], "units": "shares"}, "outside"),
+        (0, {"pixel": [500, -30], "units": "model"}, "outside"),
+        (0, {"bbox_2d": [1100, 10, 1500, 90], "units": "model"}, "outside"),
         (0, {"pixel": [1, 1], "bbox_2d": [1, 1, 2, 2]}, "one of"),
         (0, {"bbox_3d": [1, 1]}, "9 numbers"),
     ]:
@@ -244,14 +260,120 @@ def test_the_async_client_does_the_same(tiny, room):
     assert math.dist(asyncio.run(use()), DOOR) < 0.05
 
 
+@pytest.mark.parametrize("name", [None, "retried"])
+def test_a_write_whose_reply_was_lost_is_sent_again_and_counts_once(tiny, name):
+    class Forgetful(httpx2.HTTPTransport):
+        lost = 0
+
+        def handle_request(self, request):
+            response = super().handle_request(request)
+            if request.method == "POST" and request.headers["x-stainless-retry-count"] == "0":
+                assert response.status_code == 200
+                self.lost += 1
+                raise httpx2.ReadError("the connection dropped")
+            return response
+
+    client = Client(tiny.url, tiny.key, http_client=httpx2.Client(transport=(link := Forgetful())))
+    scene = client.store(name, [A]) if name else client.scene([A])
+    assert scene.append([B, B]) == (2, 0)
+    assert (len(scene.keyframes()), link.lost) == (3, 2)
+    route, key = f"/v1/scenes/{scene.id}/frames", {"Idempotency-Key": "k"}
+    replies = [tiny.http.post(route, files={"frames": LOW[i]}, headers=key) for i in (0, 0, 1)]
+    assert replies[0].json() == replies[1].json()
+    assert_error(replies[2], 422, "Idempotency-Key")
+    scene.delete()
+
+
+def test_calls_at_once_on_one_scene_upload_it_once_and_lose_nothing(tiny):
+    def uploads():
+        return tiny.log().count('"POST /v1/scenes HTTP')
+
+    async def use():
+        scene = AsyncClient(tiny.url, tiny.key).scene(LOW[0])
+        for start in 1, 4:
+            appends = [scene.append(frame) for frame in LOW[start : start + 3]]
+            await asyncio.gather(scene.upload(), scene.keyframes(), *appends, scene.keyframes())
+            names = [frame.source for frame in await scene.keyframes()]
+            assert names == [f"frame-{index}" for index in range(start + 3)]
+            tiny.http.delete(f"/v1/scenes/{scene.id}").raise_for_status()  # as an eviction does
+
+    before = uploads()
+    asyncio.run(use())
+    scene = Client(tiny.url, tiny.key).scene(LOW[0])
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(scene.append, LOW[1:5]))
+    assert (len(scene.keyframes()), uploads() - before) == (5, 3)
+
+
+def test_a_damaged_picture_is_an_error_until_its_file_is_added_again(tiny, client):
+    content = encode(picture(7777))
+    scene, folder = client.store("rotten", [content]), Path(tiny.data.name, "merge3d/scenes")
+    with closing(sqlite3.connect(next((folder / scene.id).glob("*.sqlite")))) as db, db:
+        db.execute("UPDATE files SET picture = ?", (A.read_bytes(),))
+    assert_error(tiny.http.get("/v1/scenes/rotten/frames/0"), 507, "frame 0's picture")
+    assert scene.append([content], only_new=True) == (0, 1)
+    assert tiny.http.get("/v1/scenes/rotten/frames/0").status_code == 200
+    scene.delete()
+
+
+def test_a_full_disk_is_a_507_that_keeps_no_room(tiny):
+    """A limit on the size of the server's files stands in for the disk."""
+    api, folder = tiny.processes()[0], Path(tiny.data.name, "merge3d/scenes")
+    usual, padded = api.rlimit(resource.RLIMIT_FSIZE), A.read_bytes() + bytes(20 * 2**20)
+    small = [frame + bytes(2**19) for frame in LOW[:40]]  # each stays in memory as it arrives
+    before = set(folder.glob("*"))
+    api.rlimit(resource.RLIMIT_FSIZE, (4 * 2**20 + len(tiny.log()), usual[1]))
+    try:
+        for response in (
+            post_chat(tiny, padded),
+            post_chat(tiny, padded[: 8 * 2**20]),
+            post_files(tiny, "/v1/scenes", [padded]),
+            post_files(tiny, "/v1/scenes", small, name="too large"),
+        ):
+            assert_error(response, 507, "disk")
+    finally:
+        api.rlimit(resource.RLIMIT_FSIZE, usual)
+    assert {path.name for path in set(folder.glob("*")) - before} <= {".lock"}
+    assert post_chat(tiny, padded).status_code == 200
+
+
+def test_a_folder_that_cannot_be_written_is_a_507(tiny, client):
+    lock = Path(tiny.data.name, "merge3d/scenes/.lock")
+    scene = client.store("readable", [A])
+    lock.unlink()
+    lock.mkdir()  # permissions would not stop root
+    assert_error(post_files(tiny, "/v1/scenes", [A], name="unwritable"), 507, "disk")
+    assert post_chat(tiny, part("scene:readable")).status_code == 200
+    lock.rmdir()
+    scene.delete()
+
+
+def test_a_file_far_larger_than_its_pixels_is_refused_unread(tiny):
+    def array(shape, nbytes):
+        facts = {"descr": "<f4", "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(file := io.BytesIO(), facts)
+        return file.getvalue() + bytes(nbytes)
+
+    for depth, words in [
+        (array((20000, 20000), 99), "limit is 33,554,432 pixels"),
+        (array((120, 160), 2**21), "too large for 19,200 pixels"),
+        (encode(depth_image(views()[0])) + bytes(2**21), "too large for 19,200 pixels"),
+    ]:
+        assert_error(post_capture(tiny, "/v1/scenes", views()[:1], [depth]), 400, words)
+    padded = LOW[0] + bytes(65 * 2**20)
+    assert_error(post_files(tiny, "/v1/scenes", [padded]), 400, "too large for a picture")
+
+
 def test_the_commands(tiny, room):
     def command(*words):
-        code, out, err = run(tiny, MERGE3D, *words, "--url", tiny.url)
+        code, out, err = run(tiny, MERGE3D, *words)  # which finds the server by MERGE3D_URL
         assert code == 0, err
         return out, err
 
     assert "3 frames" in command("scenes", "add", room, "--name", "my room")[0]
-    assert "4 frames" in command("scenes", "add", A, "--name", "my room")[0]
+    assert "added 0 new, and skipped 3" in command("scenes", "add", room, "--name", "my room")[0]
+    grown = command("scenes", "add", room, A, "--name", "my room")[0]
+    assert "4 frames" in grown and "added 1 new" in grown
     assert "| my room | 4 |" in command("scenes", "list")[0]
     assert "Frame-3 is a0.png" in command("scenes", "show", "my room")[0]
     asked = "-q", "?", "--keyframes", 2, "--max-tokens", 2

@@ -96,6 +96,20 @@ def test_the_key_covers_all_but_health_and_the_two_pages(tiny):
     assert tiny.http.post("/invocations", json={}).status_code == 404
 
 
+def test_with_no_key_it_answers_only_to_names_that_no_page_can_take(smol, tiny):
+    def status(server, host, path="/v1/scenes"):
+        return server.http.get(path, headers={"Host": host}).status_code
+
+    for host in ("localhost:8000", "app.localhost", "[::1]:8000", "192.0.2.7", "merge3d:8000"):
+        assert status(smol, host) == 200, host
+    assert status(smol, "Robot.Example.:8000") == 200  # which --allowed-hosts names
+    for host in ("page.example", "localhost.page.example:80", "127.0.0.1.page.example."):
+        assert (status(smol, host), status(smol, host, "/")) == (403, 403), host
+        assert status(smol, host, "/health") == status(tiny, host) == 200
+    same_origin = {"Host": "page.example", "Origin": "http://page.example"}
+    assert_error(smol.http.delete("/v1/scenes/lab", headers=same_origin), 403, "--allowed-hosts")
+
+
 def test_other_sites_cannot_read_answers(tiny):
     response = tiny.http.get("/v1/models", headers={"Origin": "https://elsewhere.example"})
     assert "access-control-allow-origin" not in response.headers

@@ -15,7 +15,8 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 from merge3d.backbones import CPU_MODEL
 from merge3d_server import machine
-from merge3d_server.serve import parse
+from merge3d_server.api.models import setup_of
+from merge3d_server.serve import main, parse
 from tests.vgllm.make_checkpoint import CHAT_TEMPLATE
 
 
@@ -34,6 +35,35 @@ def test_defaults_on_a_cpu(capsys, monkeypatch, native, dtype):
     assert (args.model, args.dtype) == (CPU_MODEL, dtype)
     assert (args.host, args.port) == ("127.0.0.1", 8000)
     assert f"serving {CPU_MODEL} on the CPU" in capsys.readouterr().out
+    assert os.environ["KMP_BLOCKTIME"] and os.environ["GOMP_SPINCOUNT"]
+
+
+@pytest.mark.parametrize("version", ["0.31.2", "0.320.0", "0.36.0"])
+def test_another_vllm_is_refused(monkeypatch, version):
+    monkeypatch.setattr("vllm.__version__", version)
+    with pytest.raises(SystemExit, match=f"needs vLLM 0.32, and {version} is installed"):
+        main([])
+
+
+def test_the_set_up_changes_with_whatever_could_change_an_answer(checkpoint, monkeypatch):
+    def setup(*flags):
+        args = parse([str(folder), *flags])
+        return setup_of(args, AsyncEngineArgs.from_cli_args(args).create_model_config())
+
+    folder = checkpoint()
+    usual = setup()
+    assert setup("--port", "9", "--api-key", "secret", "--scene-dir", "elsewhere") == usual
+    changed = [
+        setup("--quantization", "compressed-tensors"),
+        setup("--chat-template", "Hello. " + CHAT_TEMPLATE),
+        setup("--kv-cache-dtype", "fp8"),
+        setup("--override-generation-config", '{"repetition_penalty": 2}'),
+    ]
+    os.utime(folder / "model.safetensors", (0, 0))
+    changed.append(setup())
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "another")
+    changed.append(setup())
+    assert len({usual, *changed}) == 7
 
 
 @pytest.mark.parametrize(
@@ -105,7 +135,7 @@ def test_a_containers_limits_set_the_threads_and_the_stores(monkeypatch):
         "3",
         "nobind",
     )
-    assert (args.encoder_cache_mb, args.scene_store_mb, args.frame_cache_mb) == (1024, 1024, "300")
+    assert (args.encoder_cache_mb, args.scene_store_mb, args.frame_cache_mb) == (1024, 1024, 300)
     assert args.kv_cache_memory_bytes < 1.1 * 2**30
 
 

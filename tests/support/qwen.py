@@ -20,15 +20,50 @@ SIZES = {
     "2B": ((2048, 6144, 28, 16), (1024, 4096, 24, 16), [5, 11, 17]),
     "8B": ((4096, 12288, 36, 32), (1152, 4304, 27, 16), [8, 16, 24]),
 }
-# Turns as Qwen's own templates write them, with tools in the Hermes style that they use.
-TEMPLATE = (
-    "{% if tools %}<|im_start|>system\n<tools>{{ tools | tojson }}</tools><|im_end|>\n{% endif %}"
-    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{% for part in turn.content %}"
-    "{{ '<|vision_start|><|image_pad|><|vision_end|>' if part.type == 'image' else part.text }}"
-    "{% endfor %}{% for call in turn.tool_calls or () %}<tool_call>{{ call.function | tojson }}"
-    "</tool_call>{% endfor %}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
+# Our own template, which treats each kind of turn as Qwen3-VL's does. Only a first system turn is
+# printed, and only users and tools show frames.
+TEMPLATE = """
+{%- macro said(turn, frames) %}
+  {%- if turn.content is string %}{{ turn.content }}
+  {%- else %}
+    {%- for part in turn.content %}
+      {%- if part.type != 'image' %}{{ part.text }}
+      {%- elif frames %}<|vision_start|><|image_pad|><|vision_end|>{% endif %}
+    {%- endfor %}
+  {%- endif %}
+{%- endmacro %}
+{%- set instructed = messages[0].role == 'system' %}
+{%- if instructed or tools %}
+  {{- '<|im_start|>system\\n' + (said(messages[0], false) if instructed else '') }}
+  {%- if tools %}
+    {{- ('\\n\\n' if instructed else '') + '<tools>\\n' }}
+    {{- tools | map('tojson') | join('\\n') + '\\n</tools>' }}
+  {%- endif %}
+  {{- '<|im_end|>\\n' }}
+{%- endif %}
+{%- for turn in messages %}
+  {%- if turn.role in ('user', 'assistant') %}
+    {{- '<|im_start|>' + turn.role + '\\n' }}
+    {%- if turn.content is string %}{{ turn.content }}
+    {%- else %}
+      {%- for part in turn.content %}
+        {{- said({'content': [part]}, turn.role == 'user') }}
+      {%- endfor %}
+    {%- endif %}
+    {%- for call in turn.tool_calls or () %}
+      {%- set given = call.function.arguments %}
+      {{- '\\n' if turn.content or not loop.first else '' }}
+      {{- '<tool_call>\\n{"name": "' + call.function.name + '", "arguments": ' }}
+      {{- (given if given is string else given | tojson) + '}\\n</tool_call>' }}
+    {%- endfor %}
+    {{- '<|im_end|>\\n' }}
+  {%- elif turn.role == 'tool' %}
+    {{- '<|im_start|>user' if loop.first or loop.previtem.role != 'tool' else '' }}
+    {{- '\\n<tool_response>\\n' + said(turn, true) + '\\n</tool_response>' }}
+    {{- '<|im_end|>\\n' if loop.last or loop.nextitem.role != 'tool' else '' }}
+  {%- endif %}
+{%- endfor %}
+{{- '<|im_start|>assistant\\n' if add_generation_prompt else '' }}"""
 
 
 def config_of(kind: str) -> Any:

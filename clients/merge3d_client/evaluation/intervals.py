@@ -32,6 +32,11 @@ def difference(marks: Sequence[bool], baseline: Sequence[bool], scenes: Sequence
     return Interval(fmean(changes), max(-1, net / count - half), min(1, net / count + half))
 
 
+def fewest_questions(margin: float) -> int:
+    """With fewer, a setting that spoils this share of all answers could well spoil none of them."""
+    return math.ceil(math.log(0.025) / math.log(1 - margin))
+
+
 def _inflation(values: Sequence[float], scenes: Sequence[str]) -> float:
     """How much more the mean varies than it would if the questions were independent."""
     mean, sums = fmean(values), defaultdict[str, float](float)

@@ -1,26 +1,16 @@
 """A folder of scenes and questions, and what counts as a correct answer."""
 
 import re
-import unicodedata
 from pathlib import Path
 from string import ascii_uppercase
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from merge3d.capture.formats import View, read_views
 from merge3d.errors import InputError
-from merge3d.media.files import evenly_spaced
+from merge3d_client.evaluation import marking
 
 Text = Annotated[str, Field(min_length=1)]
-_WORDS = [
-    *("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"),
-    *("eleven", "twelve", "thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen"),
-    *("nineteen", "twenty"),
-]
-_NUMBER = re.compile(
-    rf"(?<![\w.-])(?:-?(?:\d+(?:,\d{{3}})*(?:\.\d+)?|\.\d+)|(?:{'|'.join(_WORDS)})\b)"
-)
 
 
 class Question(BaseModel):
@@ -32,12 +22,23 @@ class Question(BaseModel):
     choices: Annotated[list[Text], Field(min_length=2, max_length=26)] | None = None
     tolerance: str | None = Field(default=None, pattern=r"^(\d+\.?\d*|\.\d+)(e-\d+)? ?%?$")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown(cls, fields: Any) -> Any:
+        for name in fields if isinstance(fields, dict) else ():
+            if name not in cls.model_fields and not name.startswith("_"):
+                raise ValueError(
+                    f"unknown field {name!r:.40}; the fields are {', '.join(cls.model_fields)}, "
+                    "and your own if they start with _"
+                )
+        return fields
+
     @model_validator(mode="after")
     def _check_accepted(self) -> Self:
         for word in self.accept or ():
-            if self.choices and self._option(word) is None:
+            if self.choices and marking.option(word, self.choices) is None:
                 raise ValueError(f"accept holds {word!r}, which is no choice or letter of one")
-            if self.tolerance and _number(word) is None:
+            if self.tolerance and marking.number(word) is None:
                 raise ValueError(f"with a tolerance, accept must hold numbers, not {word!r}")
         return self
 
@@ -50,43 +51,31 @@ class Question(BaseModel):
 
     def is_correct(self, answer: str) -> bool:
         """An accepted choice, a number within the tolerance, or else an accepted word."""
+        said, accepted = marking.conclusion(answer), self.accept or []
         if self.choices:
-            return self._choice(answer) in map(self._option, self.accept or ())
+            chosen = marking.choice(said, self.choices)
+            return chosen in [marking.option(word, self.choices) for word in accepted]
         if self.tolerance:
-            return any(self._near(answer, word) for word in self.accept or ())
-        return any(_holds(answer, word) for word in self.accept or ())
+            return any(self._near(said, word) for word in accepted)
+        return any(marking.says(said, word, self.question) for word in accepted)
 
     def agrees(self, answer: str, other: str) -> bool:
         """The same words, whatever their case and punctuation; or the same choice or number."""
-        if self.choices and self._choice(other) is not None:
-            return self._choice(answer) == self._choice(other)
-        same = re.findall(r"\w+", _folded(answer)) == re.findall(r"\w+", _folded(other))
-        return same or bool(self.tolerance and self._near(answer, other))
-
-    def _option(self, word: str) -> int | None:
-        """A choice's text, or else its letter."""
-        texts = [_folded(text) for text in self.choices or ()]
-        for names in texts, list(ascii_uppercase[: len(texts)].lower()):
-            if _folded(word) in names:
-                return names.index(_folded(word))
-        return None
-
-    def _choice(self, answer: str) -> int | None:
-        """A letter that stands as an option does, or else the one choice that is named."""
-        choices = self.choices or []
-        letters = ascii_uppercase[: len(choices)]
-        if found := re.search(rf"(?<![\w'])([{letters}])(?=[.):*,\n]|\s*$| is\b)", answer):
-            return letters.index(found[1])
-        named = [text for text in choices if _holds(answer, text)]
-        named = [a for a in named if not any(a != b and _holds(b, a) for b in named)]
-        return choices.index(named[0]) if len(named) == 1 else self._option(answer.strip(" .()"))
+        ours, theirs = marking.conclusion(answer), marking.conclusion(other)
+        if self.choices and (chosen := marking.choice(theirs, self.choices)) is not None:
+            return marking.choice(ours, self.choices) == chosen
+        same = re.findall(r"\w+", marking.folded(ours)) == re.findall(
+            r"\w+", marking.folded(theirs)
+        )
+        return same or bool(self.tolerance and self._near(ours, theirs))
 
     def _near(self, answer: str, truth: str) -> bool:
-        ours, theirs, given = _number(answer), _number(truth), self.tolerance or "0"
+        ours, theirs = (marking.number(text, self.question) for text in (answer, truth))
         if ours is None or theirs is None:
             return False
+        given = self.tolerance or "0"
         allowed = float(given.rstrip("%")) * (abs(theirs) / 100 if "%" in given else 1)
-        return abs(ours - theirs) <= allowed * (1 + 1e-9)
+        return abs(ours - theirs) <= allowed + 1e-9 * abs(theirs)
 
 
 def read_questions(folder: Path) -> dict[str, list[Question]]:
@@ -110,24 +99,3 @@ def read_questions(folder: Path) -> dict[str, list[Question]]:
     if not by_scene:
         raise InputError(f"{path} holds no questions")
     return by_scene
-
-
-def frames_of(folder: Path, scene: str, most: int) -> list[View]:
-    """A folder's or a capture's views, evenly thinned; or the image or video of that name."""
-    return evenly_spaced(read_views(folder / scene), most)
-
-
-def _holds(answer: str, word: str) -> bool:
-    """Whole, in any letter case."""
-    return re.search(rf"(?<!\w){re.escape(_folded(word))}(?!\w)", _folded(answer)) is not None
-
-
-def _number(text: str) -> float | None:
-    """The first, in digits or as a small word."""
-    if not (found := _NUMBER.search(_folded(text))):
-        return None
-    return _WORDS.index(found[0]) if found[0] in _WORDS else float(found[0].replace(",", ""))
-
-
-def _folded(text: str) -> str:
-    return unicodedata.normalize("NFC", text).casefold()

@@ -1,13 +1,14 @@
 """The answers as a table, a CSV file, a plot and a verdict."""
 
 import csv
+import math
 import sys
 from importlib.util import find_spec
 from statistics import mean, median
 from typing import Any, NamedTuple
 
 from merge3d.markdown import table
-from merge3d_client.evaluation.intervals import difference, share
+from merge3d_client.evaluation.intervals import difference, fewest_questions, share
 from merge3d_client.evaluation.questions import Question
 
 Row = dict[str, Any]
@@ -25,14 +26,18 @@ class Trial(NamedTuple):
     record: dict[str, Any]
 
 
-def write(trials: dict[Setting, list[Trial]], colds: dict[Setting, list[float]], out: str) -> None:
+def write(
+    trials: dict[Setting, list[Trial]], colds: dict[Setting, list[float]], out: str, margin: float
+) -> None:
     whole = trials[Setting(WHOLE, 1.0)]
     rows = [_row(setting, own, whole, colds[setting]) for setting, own in trials.items()]
     with open(f"{out}.csv", "w", newline="") as file:
         writer = csv.DictWriter(file, list(rows[0]))
         writer.writeheader()
         writer.writerows(rows)
-    print(table([_readable(row) for row in rows]), verdict(rows), sep="\n\n")
+    marked = sum(bool(trial.question.accept) for trial in whole)
+    advice = verdict(rows, marked or len(whole), margin)
+    print(table([_readable(row) for row in rows]), advice, sep="\n\n")
     if find_spec("matplotlib"):
         _plot(rows, f"{out}.png")
         print(f"Wrote {out}.csv, {out}.jsonl and {out}.png", file=sys.stderr)
@@ -41,25 +46,37 @@ def write(trials: dict[Setting, list[Trial]], colds: dict[Setting, list[float]],
         print(f"Wrote {out}.csv and {out}.jsonl. {note}", file=sys.stderr)
 
 
-def verdict(rows: list[Row]) -> str:
-    """Too few questions can measure no loss at all, so it says how large one could still be."""
+def verdict(rows: list[Row], questions: int, margin: float) -> str:
+    """The cheapest setting whose loss is shown to be within `margin`, a share of the questions."""
     whole, *others = rows
-    kept = [row for row in others if row["difference high"] >= 0]
-    kept = [
-        row
-        for row in kept
-        if row["visual tokens"] < whole["visual tokens"] or row["method"] != FEWER
+    cheaper = [
+        r for r in others if r["visual tokens"] < whole["visual tokens"] or r["method"] != FEWER
     ]
-    if not kept:
-        return (
-            "Every setting loses measurably: the uncompressed model is the cheapest that does not."
-        )
-    best = min(kept, key=lambda row: (row["visual tokens"], -row["difference"]))
+    cheaper.sort(key=lambda row: (row["visual tokens"], -row["difference"]))
+    limit, fewest = f"{100 * margin:g} points of {_measure(whole)}", fewest_questions(margin)
+    for row in cheaper:
+        if questions >= fewest and row["difference low"] >= -margin:
+            return f"The cheapest setting that is shown to lose at most {limit}: {_name(row)}."
+    opening = f"No setting is shown to lose at most {limit}: keep the uncompressed model."
+    hopeful = [row for row in cheaper if row["difference"] > -margin]
+    if not hopeful:
+        advice = f" Showing that for any takes at least {fewest} questions." * (questions < fewest)
+        return f"{opening} Each lost more on these {questions} questions.{advice}"
+
+    def needed(row: Row) -> int:
+        """An interval narrows with the root of the count."""
+        narrowing = (row["difference"] - row["difference low"]) / (row["difference"] + margin)
+        return max(fewest, questions + 1, math.ceil(questions * narrowing**2))
+
+    nearest = min(hopeful, key=needed)
     return (
-        f"The cheapest setting that loses nothing measurable: {best['method']} at "
-        f"{best['retention']:g}. These questions cannot rule out a loss of "
-        f"{max(0, -100 * best['difference low']):.1f} points of {_measure(whole)}."
+        f"{opening} If {_name(nearest)} goes on as on these {questions} questions, "
+        f"showing it takes about {needed(nearest)} questions."
     )
+
+
+def _name(row: Row) -> str:
+    return f"{row['method']} at {row['retention']:g}"
 
 
 def _measure(row: Row) -> str:

@@ -8,39 +8,48 @@ from argparse import Namespace
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import openai
 from tqdm import tqdm
 
-from merge3d.capture.formats import View
+from merge3d.capture.formats import View, read_views
 from merge3d.errors import InputError
 from merge3d.media.files import IMAGE_SUFFIXES
 from merge3d.options import Options
 from merge3d_client.client import Client
 from merge3d_client.evaluation import report
-from merge3d_client.evaluation.questions import Question, frames_of, read_questions
+from merge3d_client.evaluation.questions import Question, read_questions
 from merge3d_client.evaluation.report import FEWER, WHOLE, Setting, Trial
 from merge3d_client.scene import Scene
 
+STORED = "scene:"
+
+
+class _Source(NamedTuple):
+    scene: Scene
+    stamps: Any  # they change when its frames do
+    has_several_frames: bool
+
 
 def run(client: Client, args: Namespace) -> None:
-    if args.frames < 1:
+    if args.frames is not None and args.frames < 1:
         raise InputError("--frames must be at least 1")
+    if not 0 < args.margin < 100:
+        raise InputError("--margin must be between 0 and 100 points")
     questions = read_questions(args.folder)
-    views = {name: frames_of(args.folder, name, args.frames) for name in questions}
+    sources = {name: _source(client, args.folder, name) for name in questions}
     offer: Any = client.openai.get("/limits", cast_to=object)
     shared = Options.among(vars(args))
+    if args.frames:
+        shared["keyframes"] = min(args.frames, offer["max_frames"])
     if unknown := set(args.methods or ()) - set(offer["methods"]):
         raise InputError(f"the server has no {min(unknown)}: start it with --merger")
     ratios = [Options.parse({"retention": ratio}).retention for ratio in args.retentions]
     ratios = [r for r in dict.fromkeys(ratios) if min(r, shared.get("encoder_retention", 1)) < 1]
     methods = dict.fromkeys(args.methods or offer["methods"])
     settings = [Setting(WHOLE, 1.0), *(Setting(method, r) for method in methods for r in ratios)]
-    if any(
-        len(each) > 1 or each[0].picture.suffix.lower() not in IMAGE_SUFFIXES
-        for each in views.values()
-    ):
+    if any(source.has_several_frames for source in sources.values()):
         settings += [Setting(FEWER, ratio) for ratio in ratios if ratio < 1]
 
     trials: dict[Setting, list[Trial]] = {setting: [] for setting in settings}
@@ -49,8 +58,8 @@ def run(client: Client, args: Namespace) -> None:
     with Log(Path(f"{args.out}.jsonl"), args.fresh) as log, tqdm(total=total, unit="answer") as bar:
         for number, (name, asked) in enumerate(questions.items()):
             bar.set_description(name)
-            setup = [offer["setup"], shared, args.max_tokens, _stamps(views[name])]
-            exam = _Exam(client, name, views[name], shared, args, log, setup)
+            setup = [offer["setup"], shared, args.max_tokens, sources[name].stamps]
+            exam = _Exam(sources[name], name, shared, args, log, setup)
             try:
                 for turn, question in enumerate(asked, number):
                     first = turn % len(settings)  # no setting always follows the same other
@@ -65,7 +74,7 @@ def run(client: Client, args: Namespace) -> None:
         print(
             f"{log.reused} answers were in {args.out}.jsonl; --fresh asks again.", file=sys.stderr
         )
-    report.write(trials, colds, args.out)
+    report.write(trials, colds, args.out, args.margin / 100)
 
 
 class Log:
@@ -102,15 +111,14 @@ class _Exam:
 
     def __init__(
         self,
-        client: Client,
+        source: _Source,
         name: str,
-        views: list[View],
         shared: dict[str, Any],
         args: Namespace,
         log: Log,
         setup: list[Any],
     ) -> None:
-        self._scene, self._name, self._warm = client.scene(views), name, set[Setting]()
+        self._scene, self._name, self._warm = source.scene, name, set[Setting]()
         self._shared, self._args, self._log, self._setup = shared, args, log, setup
 
     def ask(self, question: Question, setting: Setting, cold: bool) -> dict[str, Any]:
@@ -135,20 +143,19 @@ class _Exam:
         return self._log.add(facts | {"correct": mark, "key": key})
 
     def close(self) -> None:
-        with suppress(openai.APIError):  # the server evicts it sooner or later
-            self._scene.delete()
+        if not self._name.startswith(STORED):
+            with suppress(openai.APIError):  # the server evicts it sooner or later
+                self._scene.delete()
 
     def _options(self, setting: Setting) -> dict[str, Any]:
-        if not self._scene.id:
-            self._scene.upload()
+        self._scene.upload()
         if setting.method not in (WHOLE, FEWER):
             return self._shared | setting._asdict()
         exact = self._shared | {"retention": 1, "encoder_retention": 1}
         if setting.method == WHOLE:
             return exact
-        return exact | {
-            "keyframes": max(1, round(setting.retention * len(self._scene.keyframes())))
-        }
+        shown = len(self._scene.keyframes(**exact))
+        return exact | {"keyframes": max(1, round(setting.retention * shown))}
 
 
 def _timed(scene: Scene, prompt: str, max_tokens: int, keywords: dict[str, Any]) -> dict[str, Any]:
@@ -160,6 +167,19 @@ def _timed(scene: Scene, prompt: str, max_tokens: int, keywords: dict[str, Any])
     end = time.perf_counter()
     times = {"first_token": round((first or end) - start, 4), "total": round(end - start, 4)}
     return {"answer": answer.text.strip(), "visual_tokens": answer.kept_tokens} | times
+
+
+def _source(client: Client, folder: Path, name: str) -> _Source:
+    """All of a scene's frames go to the server, which chooses what it would show any client."""
+    if name.startswith(STORED):
+        try:
+            scene = client.open(name.removeprefix(STORED))
+        except openai.NotFoundError:
+            raise InputError(f"the server has no {name}") from None
+        return _Source(scene, scene.revision, scene.frames > 1)
+    views = read_views(folder / name)
+    is_video = views[0].picture.suffix.lower() not in IMAGE_SUFFIXES
+    return _Source(client.scene(views), _stamps(views), len(views) > 1 or is_video)
 
 
 def _stamps(views: list[View]) -> list[Any]:

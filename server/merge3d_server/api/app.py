@@ -1,7 +1,6 @@
 """What the plugin does to vLLM's FastAPI app."""
 
 import asyncio
-import sqlite3
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
@@ -21,12 +20,12 @@ from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddlew
 from vllm.utils.torch_utils import available_cpu_count
 
 from merge3d.backbones import family_of
-from merge3d.capture.archive import NameTakenError, UnknownSceneError
 from merge3d.errors import InputError
 from merge3d_server import MODE
 from merge3d_server.api import chat, docs, locate, merges, models, scenes
-from merge3d_server.api.errors import error_response
-from merge3d_server.api.guard import PLAYGROUND, Guard
+from merge3d_server.api.access import PLAYGROUND, AccessCheck
+from merge3d_server.api.admission import Admission
+from merge3d_server.api.errors import STATUSES, error_response, explain
 from merge3d_server.api.intake import Intake
 from merge3d_server.api.metrics import CACHE_BYTES
 from merge3d_server.api.prompts import Prompts
@@ -75,13 +74,13 @@ class Endpoints:
         layout = family_of(config).layout(config, settings.max_frame_tokens)
         intake = Intake(layout, settings, urls, available_cpu_count())
         state.intake, state.encoders = intake, encoders
-        state.setup = models.setup_of(model, settings)
+        state.setup = models.setup_of(args, model)
         state.online_renderer.preprocess_chat = Prompts(state)
         CACHE_BYTES.labels("encoder").set_function(lambda: encoders.cache_bytes)
         CACHE_BYTES.labels("frames").set_function(lambda: intake.reader.cache.nbytes)
         CACHE_BYTES.labels("scenes").set_function(lambda: intake.scenes.cache.nbytes)
         await asyncio.gather(*(asyncio.wrap_future(worker.ready) for worker in encoders.workers))
-        supervise(self._app, args.shutdown_timeout)
+        supervise(self._app, args.shutdown_timeout, settings.hang_seconds)
 
 
 def _guarded_stack(app: FastAPI) -> ASGIApp:
@@ -89,24 +88,20 @@ def _guarded_stack(app: FastAPI) -> ASGIApp:
     args = app.state.args
     settings = Settings.model_validate_json(args.hf_overrides.get("merge3d", "{}"))
     app.exception_handlers |= {
-        InputError: lambda _, error: error_response(400, str(error)),
-        UnknownSceneError: lambda _, error: error_response(404, str(error)),
-        NameTakenError: lambda _, error: error_response(409, str(error)),
-        sqlite3.Error: lambda _, error: error_response(
-            507, f"the scene's file cannot be used, and nothing was changed: {error}"
-        ),
+        **dict.fromkeys(STATUSES, lambda _, error: explain(error)),
         EncoderError: lambda _, error: error_response(
             503, f"{faults[0] if faults else error}; try again shortly"
         ),
-        HTTPException: lambda _, error: error_response(error.status_code, error.detail),
+        HTTPException: lambda _, error: explain(error),
         RequestValidationError: _invalid,
     }
-    replaced = AuthenticationMiddleware, Guard
+    replaced = AuthenticationMiddleware, AccessCheck, Admission
     app.user_middleware[:] = [entry for entry in app.user_middleware if entry.cls not in replaced]
     # Inside CORS, which answers a browser's preflight without a key.
     cors = [entry.cls is CORSMiddleware for entry in app.user_middleware].index(True)
-    guard = Middleware(Guard, api_keys(args), args.allowed_origins, settings)
-    app.user_middleware.insert(cors + 1, guard)
+    hosts = [args.host or "", *settings.allowed_hosts]
+    access = Middleware(AccessCheck, api_keys(args), args.allowed_origins, hosts)
+    app.user_middleware[cors + 1 : cors + 1] = access, Middleware(Admission, settings)
     return FastAPI.build_middleware_stack(app)
 
 

@@ -1,11 +1,14 @@
 """A request's body as it arrives: unpacked, and with its base64 media kept out of the JSON."""
 
+import json
 import re
 import secrets
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from contextvars import ContextVar
 from tempfile import SpooledTemporaryFile
+from typing import Any
 
 from fastapi import HTTPException
 
@@ -13,8 +16,9 @@ from merge3d_server.settings import MB
 
 TEXT_BYTES = 8 * MB  # of JSON beside the media: millions of tokens
 MARKS = 200_000  # commas and brackets in it. Each can cost a Python object
+_TICKET = 32  # characters
 _AHEAD = 2048  # bytes, more than `_PAYLOAD` can span
-# The key of a content part's URL, and its value as far as the start of some long base64.
+# What may be the key of a content part's URL, and its value as far as some long base64.
 _PAYLOAD = re.compile(
     rb'url"\s{0,64}:\s{0,64}"(?i: ?data:(?:[^"\\]|\\.){0,256}?base64 ?,)?(?=[\w+/\\%=, -]{1024})'
 )
@@ -61,12 +65,17 @@ class JsonBody:
         data, at = self._pending + piece, 0
         while at < len(data):
             if self._start is not None:
-                end = data.find(b'"', at)
-                at += self._file.write(data[at : end if end >= 0 else None])
-                if end >= 0:
-                    ticket = secrets.token_hex(16)
-                    self._spans[ticket], self._start = (self._start, self._file.tell()), None
-                    self._keep(ticket.encode())
+                quote = data.find(b'"', at)
+                payload = data[at : quote if quote >= 0 else None]
+                backslashes = len(payload) - len(payload.rstrip(b"\\"))
+                if backslashes % 2:  # the last one escapes what follows, and stays with it
+                    payload = payload[:-1]
+                at += self._file.write(payload)
+                if quote < 0:
+                    break
+                ticket = secrets.token_hex(_TICKET // 2)
+                self._spans[ticket], self._start = (self._start, self._file.tell()), None
+                self._keep(ticket.encode())
             elif found := _PAYLOAD.search(data, at):
                 self._keep(data[at : found.end()])
                 at, self._start = found.end(), self._file.tell()
@@ -82,7 +91,27 @@ class JsonBody:
         return self._read(*self._spans[ticket]) if ticket in self._spans else None
 
     def close(self) -> None:
-        self._file.close()
+        with suppress(OSError):  # a full disk has been reported already
+            self._file.close()
+
+    def put_back_text(self) -> None:
+        """Once it is all here: restore the payloads that are no content part's media."""
+        if not self._spans:
+            return
+        try:
+            media = {url[-_TICKET:] for url in _media_urls(json.loads(self.text))}
+        except (ValueError, RecursionError):  # the route says what is wrong with it
+            return
+        text, self.text, self._marks = self.text, bytearray(), 0
+        at = 0
+        for ticket, span in self._spans.items():
+            if ticket not in media:
+                place = text.index(ticket.encode(), at)
+                self._keep(bytes(text[at:place]))
+                for piece in self._read(*span):
+                    self._keep(piece)
+                at = place + _TICKET
+        self._keep(bytes(text[at:]))
 
     def _read(self, start: int, stop: int) -> Iterator[bytes]:
         self._file.seek(start)
@@ -98,3 +127,20 @@ class JsonBody:
                 "the request is too long for the model's context: beside base64 media, the limit "
                 f"is {TEXT_BYTES // MB} MB of text and {MARKS:,} messages, fields or values",
             )
+
+
+def _media_urls(request: Any) -> Iterator[str]:
+    """Those of the content parts of a chat, or of a response's input and its tools' results."""
+    for message in _children(request, "messages", "input"):
+        for part in _children(message, "content", "output"):
+            for link in _children(part, "image_url", "video_url"):
+                url = link.get("url") if isinstance(link, dict) else link
+                if isinstance(url, str):
+                    yield url
+
+
+def _children(value: Any, *keys: str) -> Iterator[Any]:
+    """What an object has under these keys. A list gives its items."""
+    for key in keys if isinstance(value, dict) else ():
+        child = value.get(key)
+        yield from child if isinstance(child, list) else [child]

@@ -48,7 +48,7 @@ def schema(app: FastAPI) -> dict[str, Any]:
         made["paths"][path]["post"]["requestBody"]["content"]["application/json"]["example"] = (
             example
         )
-    for name in ("AskForm", "StoreForm", "CaptureForm"):
+    for name in ("AskForm", "StoreForm", "AppendForm"):
         fields = made["components"]["schemas"][name]["properties"]
         for field, facts in fields.items():
             if field in ("frames", "depths"):

@@ -80,7 +80,9 @@ class Intake:
 
         # Text may refer to frames that are sent beside a stored scene, so all of them stay.
         stored = {
-            index: self.scenes.keyframes(link.url.removeprefix("scene:"), keyframes)
+            index: self.scenes.keyframes(
+                self.scenes.get(link.url.removeprefix("scene:")), keyframes
+            )
             for index, link in enumerate(media)
             if link.url.startswith("scene:")
         }
@@ -131,7 +133,7 @@ class Intake:
                         spool = SpooledTemporaryFile(4 * MB)  # noqa: SIM115
                         files.append(File(stack.enter_context(spool)))
                     files[-1].content.write(chunk)
-            except (ValueError, OSError) as error:
+            except ValueError as error:
                 raise InputError(f"frame {place} of {len(links)}: {error}") from None
             lone = [File(file.content, moving=link.moving) for file in files[:1]]
             groups.append(evenly_spaced(files, self.reader.video_frames) if files[1:] else lone)

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from merge3d.capture.locate import locate_box, locate_box_3d, locate_pixel
 from merge3d.errors import InputError
 from merge3d_server.api.errors import ERRORS
-from merge3d_server.api.scenes import SceneId, shot_of
+from merge3d_server.api.scenes import SceneId, shots_of
 
 router = APIRouter(prefix="/v1/scenes", responses=ERRORS)
 Number = Annotated[float, Field(strict=True, gt=-1e9, lt=1e9)]
@@ -49,7 +49,7 @@ def locate(scene_id: SceneId, target: Target, request: Request) -> Place:
     intake, flat = request.app.state.intake, target.pixel or target.bbox_2d
     if [target.pixel, target.bbox_2d, target.bbox_3d].count(None) != 2:
         raise InputError("send one of pixel, bbox_2d and bbox_3d")
-    shot = shot_of(intake.scenes.get(scene_id), target.frame, 400)
+    shot = shots_of(intake.scenes.get(scene_id), [target.frame], 400)[target.frame]
     try:
         depth = shot.measured()
         if not flat:
@@ -59,7 +59,7 @@ def locate(scene_id: SceneId, target: Target, request: Request) -> Place:
         values = np.reshape(flat, (-1, 2))
         if target.units != "pixels":
             whole = intake.layout.box_units(shot.size) if target.units == "model" else 1
-            values = np.stack(depth.pixels(*(values / whole).clip(0, 1).T), axis=1)
+            values = np.stack(depth.pixels(*(values / whole).T), axis=1)
         return Place(**(locate_pixel if target.pixel else locate_box)(depth, [*values.flat]))
     except InputError as error:
         raise InputError(f"frame {target.frame}: {error}") from None

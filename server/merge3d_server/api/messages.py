@@ -10,7 +10,10 @@ from merge3d_server.api.forms import CaptureForm
 from merge3d_server.api.urls import Link
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
-_TEXT_FIELD = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+# vLLM's parser hands on a part of this type as it is, where it would fetch an image's.
+FRAME_PART = {"type": "tool_reference", "name": "frame"}
+_TEXT_FIELD = dict.fromkeys(("text", "input_text", "output_text"), "text")
+_TEXT_FIELD |= {"refusal": "refusal", "thinking": "thinking"}
 _URL_FIELD = {"image_url": "image_url", "input_image": "image_url", "video_url": "video_url"}
 
 
@@ -24,17 +27,19 @@ class Conversation:
         for message in messages:
             if message.get("role") not in ROLES:
                 raise InputError(f"a message's role must be one of {', '.join(ROLES)}")
-            content = message.get("content") or ""
+            content = message.get("content")
+            if content is None:
+                content = []
             parts = list(map(self._part, [content] if isinstance(content, str) else content))
             fields = {key: value for key, value in message.items() if key != "content"}
-            self._turns.append((fields, parts or [""]))
+            self._turns.append((fields, parts))
             # Neighbouring parts are printed with nothing between them.
             texts.append("".join("\n" if part is None else part for part in parts))
             texts.append(json.dumps(fields, ensure_ascii=False, default=str))
         check_text("\n".join(texts), control_tokens)
 
     def with_frames(self, frames: Sequence[int], labelled: bool) -> list[dict[str, Any]]:
-        """The turns with one image part per frame. `frames` counts them for each medium."""
+        """The turns with a `FRAME_PART` for each frame. `frames` counts them for each medium."""
         counts, number, turns = iter(frames), count(), []
         for fields, parts in self._turns:
             content = []
@@ -45,7 +50,7 @@ class Conversation:
                 for _ in range(next(counts)):
                     if labelled:
                         content.append({"type": "text", "text": f"Frame-{next(number)}: "})
-                    content.append({"type": "image"})
+                    content.append(FRAME_PART)
             turns.append(fields | {"content": content})
         return turns
 

@@ -15,6 +15,7 @@ from vllm.entrypoints.serve.utils.api_utils import get_max_tokens
 from merge3d.errors import InputError
 from merge3d.layers.groups import kept_count
 from merge3d_server.api.messages import Conversation
+from merge3d_server.api.tools import as_parts
 from merge3d_server.encoding.pool import merge_key
 from merge3d_server.engine.item import engine_input
 
@@ -35,7 +36,8 @@ class Prompts:
         turns = conversation.with_frames([len(part.frames) for part in parts], options.frame_labels)
         turns, (text,) = await self._preprocess(request, turns, **keywords)
         # `echo` repeats the last turn, and expects a string.
-        turns = [t | {"content": "".join(p.get("text", "") for p in t["content"])} for t in turns]
+        for turn in turns:
+            turn["content"] = "".join(part.get("text", "") for part in as_parts(turn["content"]))
         if not parts:
             return turns, [text]
 

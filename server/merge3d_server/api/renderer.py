@@ -1,20 +1,27 @@
 """vLLM's renderer with the media taken out of its hands, and the encoders started beside it."""
 
 import json
-import re
 from typing import Any
 
-from vllm.renderers.hf import HfRenderer, safe_apply_chat_template
+from vllm.renderers.chat_utils import parse_chat_messages
+from vllm.renderers.hf import (
+    HfRenderer,
+    _consolidate_system_messages,
+    _convert_developer_to_system,
+    _detect_developer_role_support,
+    safe_apply_chat_template,
+)
 from vllm.renderers.inputs.preprocess import parse_dec_only_prompt
 from vllm.utils.async_utils import make_async
 
 from merge3d.errors import InputError
-from merge3d_server.api.messages import check_text
+from merge3d_server.api.messages import FRAME_PART, check_text
 from merge3d_server.api.metrics import report
-from merge3d_server.api.tools import spell_out
+from merge3d_server.api.tools import as_parts, spell_out
 from merge3d_server.machine import start_encoders
 
 SLICE = 2**15  # characters. The tokenizer takes 200 times their size
+_IMAGE = {"type": "image"}
 
 
 class SceneRenderer(HfRenderer):
@@ -27,19 +34,24 @@ class SceneRenderer(HfRenderer):
         self._resources.callback(self.encoders.close)
 
     def render_messages(self, messages: list[Any], params: Any) -> Any:
-        """Each frame is a part of type `image`, for which the template writes a marker."""
+        """As stock vLLM does, but each `FRAME_PART` becomes an image that has no pixels."""
         if params.mm_processor_kwargs or params.media_io_kwargs:
             raise InputError("mm_processor_kwargs and media_io_kwargs have no effect: use merge3d")
-        extras = params.chat_template_kwargs  # tools and documents are printed by templates too
-        check_text(json.dumps(extras, ensure_ascii=False, default=str), self.control_tokens)
-        if not re.search(r"""["']developer["']""", params.chat_template):
-            # vLLM would do this too, but join the messages into a string, which loses any frames.
-            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        turns, _, _ = parse_chat_messages(messages, self.model_config, "openai")
+        for turn in turns:
+            if isinstance(turn["content"], list):
+                turn["content"] = [_IMAGE if p == FRAME_PART else p for p in turn["content"]]
+        # Templates print these too, and a call's arguments have only now been unescaped.
+        printed = [params.chat_template_kwargs, [turn.get("tool_calls") for turn in turns]]
+        check_text(json.dumps(printed, ensure_ascii=False, default=str), self.control_tokens)
+        has_developer = any(turn["role"] == "developer" for turn in turns)
+        if has_developer and not _detect_developer_role_support(params.chat_template):
+            turns = _without_developer(turns)
         if "tools" not in params.chat_template:
-            messages = spell_out(messages, extras.get("tools"))
+            turns = spell_out(turns, params.chat_template_kwargs.get("tools"))
         keywords = params.get_apply_chat_template_kwargs()
-        text = safe_apply_chat_template(self.model_config, self.tokenizer, messages, **keywords)
-        return messages, parse_dec_only_prompt(text)
+        text = safe_apply_chat_template(self.model_config, self.tokenizer, turns, **keywords)
+        return turns, parse_dec_only_prompt(text)
 
     def _tokenize_prompt(self, prompt: Any, params: Any) -> Any:
         """A long text is counted in slices first, as far as the context could hold it."""
@@ -59,3 +71,12 @@ class SceneRenderer(HfRenderer):
     async def render_messages_async(self, messages: list[Any], params: Any) -> Any:
         render = make_async(self.render_messages, executor=self._executor)
         return await self._render_with_timeout(render(messages, params))
+
+
+def _without_developer(turns: list[Any]) -> list[Any]:
+    """vLLM's way, which is one system turn at the start, wherever that loses nothing."""
+    turns = _convert_developer_to_system(turns)
+    if any(turn["role"] == "system" and _IMAGE in turn["content"] for turn in turns):
+        return turns
+    first, *others = _consolidate_system_messages(turns)
+    return [first | {"content": as_parts(first["content"])}, *others]  # SmolVLM2 prints no string

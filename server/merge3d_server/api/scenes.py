@@ -4,25 +4,25 @@ import asyncio
 import io
 import threading
 from concurrent.futures import Future
-from contextlib import suppress
 from typing import Annotated, Any, Literal
 from urllib.parse import unquote
 from weakref import WeakValueDictionary
 
-from fastapi import APIRouter, Depends, File, HTTPException, Path, Query, Request, Response
+from fastapi import APIRouter, Depends, File, Header, HTTPException, Path, Query, Request, Response
 from pydantic import BaseModel, Field
 from vllm.entrypoints.serve.utils.api_utils import with_cancellation
 
-from merge3d.capture.archive import Archive, UnknownSceneError
-from merge3d.capture.keyframes import shown_count
+from merge3d.capture.archive import Archive
+from merge3d.capture.keyframes import choose, shown_count
 from merge3d.capture.reading import decode_shot, frames_of, take_shots
 from merge3d.capture.shot import Shot
+from merge3d.errors import DamagedSceneError
 from merge3d.media.images import Decoded
 from merge3d.options import Options
 from merge3d_server.api.errors import ERRORS
 from merge3d_server.api.forms import CaptureForm, FormRoute
 from merge3d_server.api.intake import Intake
-from merge3d_server.api.store import check_name, id_of
+from merge3d_server.api.store import Summary, check_name, id_of
 
 router = APIRouter(prefix="/v1/scenes", responses=ERRORS, route_class=FormRoute)
 _preparing = WeakValueDictionary[str, Future[Any]]()  # encodings that began with an upload
@@ -33,10 +33,18 @@ async def _scene_id(scene_id: Annotated[str, Path(description="A scene's id or n
 
 
 SceneId = Annotated[str, Depends(_scene_id)]
+IdempotencyKey = Annotated[
+    str | None,
+    Header(max_length=255, description="A write that is sent again with its key changes nothing."),
+]
 
 
 class StoreForm(CaptureForm):
     name: str | None = Field(default=None, description="Keeps the scene on disk, for all clients.")
+
+
+class AppendForm(CaptureForm):
+    only_new: bool = Field(default=False, description="Leave out frames that the scene has.")
 
 
 class StoredScene(BaseModel):
@@ -46,6 +54,11 @@ class StoredScene(BaseModel):
     visual_tokens: int = Field(description="Of the keyframes, before merging.")
 
 
+class GrownScene(StoredScene):
+    added: int = Field(description="How many frames this request added.")
+    skipped: int = Field(description="With `only_new`: how many the scene had already.")
+
+
 class Keyframe(BaseModel):
     index: int = Field(description="In the scene, from 0.")
     source: str = Field(description="The file's name.")
@@ -53,6 +66,7 @@ class Keyframe(BaseModel):
 
 
 class SceneWithKeyframes(StoredScene):
+    revision: str = Field(description="Changes whenever the scene grows or is replaced.")
     keyframes: list[Keyframe] = Field(description="In the order that the model sees them.")
 
 
@@ -62,9 +76,15 @@ class FrameFacts(Keyframe):
     camera_to_world: list[list[float]] | None
 
 
+class Unreadable(BaseModel):
+    id: str
+    reason: str
+
+
 class Scenes(BaseModel):
     object: Literal["list"] = "list"
     data: list[StoredScene]
+    unreadable: list[Unreadable] = Field(description="Scenes whose file is damaged or locked.")
 
 
 class Frames(BaseModel):
@@ -79,49 +99,64 @@ class Deleted(BaseModel):
 
 @router.post("", response_model=StoredScene)
 @with_cancellation
-async def store(form: Annotated[StoreForm, File()], raw_request: Request) -> StoredScene:
+async def store(
+    form: Annotated[StoreForm, File()], raw_request: Request, idempotency_key: IdempotencyKey = None
+) -> StoredScene:
     """With no name, the scene stays in memory until it is deleted, evicted or the server stops."""
     intake, encoders = raw_request.app.state.intake, raw_request.app.state.encoders
     options = intake.options({})
 
-    def work(cancelled: threading.Event) -> tuple[StoredScene, Any]:
+    def work(cancelled: threading.Event) -> tuple[Summary, Any]:
         if form.name is not None:
             check_name(form.name)
-        scene_id = intake.scenes.add(form.name, _shots(intake, form, cancelled))
-        _, shots = intake.scenes.keyframes(scene_id, options.keyframes)
-        frames = frames_of(intake.reader, list(shots.values()), cancelled)
-        return _stored(intake, scene_id), intake.layout.scene(frames, options.fit)
+        shots = _shots(intake, form, cancelled)
+        count = shown_count(len(shots), options.keyframes, intake.settings.max_frames)
+        shown = [shots[index] for index in choose(shots, count)]
+        scene = intake.layout.scene(frames_of(intake.reader, shown, cancelled), options.fit)
+        return intake.scenes.add(form.name, shots, idempotency_key), scene
 
-    stored, scene = await intake.run(work)
+    summary, scene = await intake.run(work)
     if future := encoders.prepare(scene, options):
-        _preparing[stored.id] = future
-    return stored
+        _preparing[summary.id] = future
+    return _stored(intake, summary)
 
 
-@router.post("/{scene_id}/frames", response_model=StoredScene)
+@router.post("/{scene_id}/frames", response_model=GrownScene)
 @with_cancellation
 async def append(
-    form: Annotated[CaptureForm, File()], raw_request: Request, scene_id: SceneId
+    form: Annotated[AppendForm, File()],
+    raw_request: Request,
+    scene_id: SceneId,
+    idempotency_key: IdempotencyKey = None,
 ) -> StoredScene:
     """Add frames at the scene's end: all of them, or none."""
     intake = raw_request.app.state.intake
 
     def work(cancelled: threading.Event) -> StoredScene:
-        intake.scenes.get(scene_id).header()
-        intake.scenes.append(scene_id, _shots(intake, form, cancelled))
-        return _stored(intake, scene_id)
+        intake.scenes.get(scene_id)  # an unknown scene is refused before any frame is decoded
+        shots = _shots(intake, form, cancelled)
+        summary = intake.scenes.append(scene_id, shots, idempotency_key, form.only_new)
+        skipped = len(shots) - summary.added
+        return GrownScene(**dict(_stored(intake, summary)), added=summary.added, skipped=skipped)
 
     return await intake.run(work)
 
 
 @router.get("")
-def named(request: Request) -> Scenes:
+async def named(request: Request) -> Scenes:
     """The scenes that have names."""
-    intake, scenes = request.app.state.intake, []
-    for scene_id in intake.scenes.named():
-        with suppress(UnknownSceneError):  # deleted meanwhile
-            scenes.append(_stored(intake, scene_id))
-    return Scenes(data=sorted(scenes, key=lambda scene: scene.name or ""))
+    intake = request.app.state.intake
+    summaries, faults = await asyncio.to_thread(intake.scenes.named)
+    scenes = []
+    for summary in summaries:
+        try:
+            scenes.append(_stored(intake, summary))
+        except (ValueError, TypeError, ArithmeticError):
+            faults[summary.id] = str(DamagedSceneError("its name or a frame's size is wrong"))
+    return Scenes(
+        data=sorted(scenes, key=lambda scene: scene.name or ""),
+        unreadable=[Unreadable(id=id, reason=reason) for id, reason in faults.items()],
+    )
 
 
 @router.get("/{scene_id}")
@@ -131,11 +166,12 @@ def show(
     """The scene, and the frames that a request with these options shows the model."""
     intake = request.app.state.intake
     options = intake.options(query.only(request.query_params))
-    header, shots = intake.scenes.keyframes(scene_id, options.keyframes)
+    header, shots = intake.scenes.keyframes(intake.scenes.get(scene_id), options.keyframes)
     return SceneWithKeyframes(
         id=scene_id,
         name=header.name,
         frames=header.frames,
+        revision=f"{header.nonce}-{header.frames}",
         visual_tokens=intake.layout.tokens([shot.size for shot in shots.values()]),
         keyframes=[Keyframe(index=i, source=s.source, time=s.time) for i, s in shots.items()],
     )
@@ -154,8 +190,7 @@ def frames(
     scene_id: SceneId, request: Request, index: Annotated[list[int] | None, Query()] = None
 ) -> Frames:
     """Every frame, or those asked for, with its size as sent and its pose."""
-    archive = request.app.state.intake.scenes.get(scene_id)
-    shots = archive.shots(index or range(archive.header().frames))
+    shots = shots_of(request.app.state.intake.scenes.get(scene_id), index)
     return Frames(data=[_facts(*pair) for pair in shots.items()])
 
 
@@ -178,14 +213,15 @@ def frame(
         return file.getvalue()
 
     intake = request.app.state.intake
-    shot = shot_of(intake.scenes.get(scene_id), index)
+    shot = shots_of(intake.scenes.get(scene_id), [index])[index]
     return Response(decode_shot(intake.reader, shot, encode), media_type="image/png")
 
 
-def shot_of(archive: Archive, index: int, status: int = 404) -> Shot:
-    if not 0 <= index < (count := archive.header().frames):
-        raise HTTPException(status, f"there is no frame {index}: the scene has 0 to {count - 1}")
-    return archive.shots([index])[index]
+def shots_of(archive: Archive, indices: list[int] | None, status: int = 404) -> dict[int, Shot]:
+    try:
+        return archive.shots(indices)
+    except IndexError as error:
+        raise HTTPException(status, str(error)) from None
 
 
 def _shots(intake: Intake, form: CaptureForm, cancelled: threading.Event) -> list[Shot]:
@@ -193,16 +229,10 @@ def _shots(intake: Intake, form: CaptureForm, cancelled: threading.Event) -> lis
     return [shot for part in parts for shot in part]
 
 
-def _stored(intake: Intake, scene_id: str) -> StoredScene:
-    """Keyframes are chosen only if the count of tokens depends on them, so appending is quick."""
-    archive, asked = intake.scenes.get(scene_id), intake.settings.defaults.keyframes
-    header, sizes = archive.header(), archive.sizes()
-    if len(sizes) == 1:
-        sizes *= shown_count(header.frames, asked, intake.settings.max_frames)
-    else:
-        sizes = [shot.size for shot in intake.scenes.keyframes(scene_id, asked)[1].values()]
-    tokens = intake.layout.tokens(sizes)
-    return StoredScene(id=scene_id, name=header.name, frames=header.frames, visual_tokens=tokens)
+def _stored(intake: Intake, summary: Summary) -> StoredScene:
+    name, _, frames = summary.header
+    tokens = intake.layout.tokens(summary.sizes)
+    return StoredScene(id=summary.id, name=name, frames=frames, visual_tokens=tokens)
 
 
 def _facts(index: int, shot: Shot) -> FrameFacts:

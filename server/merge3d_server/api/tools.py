@@ -24,17 +24,20 @@ def spell_out(turns: list[Turn], tools: list[Any] | None) -> list[Turn]:
     return [{"role": "system", "content": [offer]}, *turns]
 
 
+def as_parts(content: str | list[Any]) -> list[Any]:
+    return [_text(content)] if isinstance(content, str) else content
+
+
 def _as_text(turn: Turn) -> Turn:
+    parts = list(as_parts(turn["content"]))
     if turn["role"] == "tool":
-        result = [_text("<tool_response>\n"), *turn["content"], _text("\n</tool_response>")]
+        result = [_text("<tool_response>\n"), *parts, _text("\n</tool_response>")]
         return {"role": "user", "content": result}
-    functions = [call.get("function") or {} for call in turn.get("tool_calls") or ()]
-    calls = [
-        f'{{"name": {json.dumps(each.get("name"))}, "arguments": {each.get("arguments") or "{}"}}}'
-        for each in functions
-    ]
-    said = [_text(f"<tool_call>\n{call}\n</tool_call>") for call in calls]
-    return turn | {"content": [*turn["content"], *said]}
+    for call in turn.get("tool_calls", ()):
+        function = {key: call["function"].get(key) for key in ("name", "arguments")}
+        written = json.dumps(function, ensure_ascii=False)
+        parts.append(_text(f"<tool_call>\n{written}\n</tool_call>"))
+    return turn | {"content": parts or [_text("")]}
 
 
 def _text(text: str) -> dict[str, str]:

@@ -70,13 +70,16 @@ class Urls:
             raise InputError(f"its URL could not be fetched: {error}") from None
 
     def _local(self, url: str) -> Iterator[bytes]:
-        path = Path(unquote(urlsplit(url).path)).resolve()
-        if not (self._folder and path.is_relative_to(self._folder)):
-            raise InputError("file: URLs are allowed only under --allowed-local-media-path")
-        if not path.is_file():
-            raise InputError("there is no such file")
-        with path.open("rb") as file:
-            yield from iter(partial(file.read, _CHUNK), b"")
+        try:
+            path = Path(unquote(urlsplit(url).path)).resolve()
+            if not (self._folder and path.is_relative_to(self._folder)):
+                raise InputError("file: URLs are allowed only under --allowed-local-media-path")
+            if not path.is_file():
+                raise InputError("there is no such file")
+            with path.open("rb") as file:
+                yield from iter(partial(file.read, _CHUNK), b"")
+        except OSError as error:
+            raise InputError(f"its file cannot be read: {error.strerror}") from None
 
 
 def _base64(chunks: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:

@@ -33,7 +33,7 @@ class Pool:
         self._report, self._numbers = report, count()
         self._failed_starts = [0] * len(setups)
         self.workers: list[Worker] = []
-        self.workers += (Worker(setup, report, self._restart) for setup in setups)
+        self.workers += (Worker(setup, report, self._restart, first=True) for setup in setups)
 
     @property
     def cache_bytes(self) -> float:
@@ -94,7 +94,7 @@ class Pool:
         logging.error("merge3d: the encoder on %s stopped; starting another", dead.setup.device)
         self._report("encoder_restarts", 1)
         try:
-            self.workers[slot] = Worker(dead.setup, self._report, self._restart)
+            self.workers[slot] = Worker(dead.setup, self._report, self._restart, first=False)
         except OSError:  # no memory for a process
             self.close()
 

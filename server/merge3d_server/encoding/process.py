@@ -1,6 +1,7 @@
-"""An encoder process. Any exception ends it, and the API process starts another."""
+"""An encoder process. If it cannot go on it ends, and the API process starts another."""
 
-import ctypes
+import math
+import mmap
 import os
 import pickle
 import socket
@@ -9,7 +10,7 @@ import threading
 import time
 import traceback
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import IO, Any
 
 import torch
@@ -20,9 +21,13 @@ from merge3d.backbones.backbone import Backbone
 from merge3d.encoder import Encoder, Merged
 from merge3d.layers.weights import Weights, read_checkpoint
 from merge3d.rehearsal import gpu_bytes, rehearse
+from merge3d_server import allocator
 from merge3d_server.encoding import wire
 from merge3d_server.encoding.buffers import Lender
 from merge3d_server.encoding.queue import Queue
+from merge3d_server.watchdog import TICK_SECONDS
+
+SPARE_BYTES = 2**26  # a process that cannot get this much after a fault starts afresh
 
 
 def main(link: socket.socket, loans: socket.socket) -> None:
@@ -37,12 +42,13 @@ def main(link: socket.socket, loans: socket.socket) -> None:
         torch.cuda.set_device(setup.device)
     weights = Weights(read_checkpoint(setup.model, **setup.hub), setup.device, setup.dtype)
     backbone = Backbone(family_of(setup.config), setup.config, weights, **setup.parts)
+    backbone.batch = setup.batch
     del weights  # unmaps the checkpoint
     if setup.compiled:
         backbone.compile()
     if backbone.cold:
         rehearse(backbone, 1)
-        ctypes.CDLL(None).malloc_trim(0)  # what making them took
+        allocator.release_freed_memory()  # what making them took
     share = 0.0
     if on_gpu:
         torch.set_num_threads(1)  # what is left for the host is too small to share out
@@ -54,20 +60,39 @@ def main(link: socket.socket, loans: socket.socket) -> None:
         send(wire.Measured(name, amount))
         send(wire.Measured("cache_bytes", encoder.drafts.cache.nbytes))
 
-    def reply(done: wire.Done) -> None:
-        send(wire.Done(done.number, Merged(lender.lend(done.merged.tokens), done.merged.plan)))
+    def reply(result: wire.Done | wire.Failed) -> None:
+        if isinstance(result, wire.Failed):
+            _check_usable(setup.device)
+            return send(result)
+        rows = lender.lend(result.merged.tokens)
+        send(wire.Done(result.number, Merged(rows, result.merged.plan)))
 
     encoder = Encoder(backbone, setup.cache_bytes, report, setup.merger)
     lender, queue = Lender(loans), Queue(encoder, reply)
+    last_sign = -math.inf
     while True:
+        if time.monotonic() - last_sign > TICK_SECONDS:
+            send(wire.Alive())
+            last_sign = time.monotonic()
         if queue and inbox.empty():
             queue.step()
             continue
-        match inbox.get():
-            case wire.Cancel(number), _:
-                queue.remove(number)
-            case job, arrival:
-                queue.add(job, arrival)
+        try:
+            message, arrival = inbox.get(timeout=TICK_SECONDS)
+        except Empty:
+            continue
+        if isinstance(message, wire.Cancel):
+            queue.remove(message.number)
+        else:
+            queue.add(message, arrival)
+        del message  # its frames
+
+
+def _check_usable(device: torch.device) -> None:
+    """Raises if memory has run out for good, or if a GPU's fault is one that lasts."""
+    mmap.mmap(-1, SPARE_BYTES, mmap.MAP_PRIVATE).close()
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
 
 
 def _listen(file: IO[bytes], inbox: SimpleQueue[tuple[Any, float]]) -> None:

@@ -4,15 +4,21 @@ Scenes are ranked by their work, in powers of two, and then by age. So a scene p
 smaller one, and few are ever half done. The oldest has a share of the time whatever its rank.
 """
 
+import logging
 import time
-from collections.abc import Callable, Generator, Hashable
+import traceback
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
 
 from merge3d.drafts import Draft
 from merge3d.encoder import Encoder, Merged
-from merge3d_server.encoding.wire import Done, Job
+from merge3d.layers.steps import Steps
+from merge3d.merge.signals import Signals
+from merge3d.meter import Clock
+from merge3d_server.encoding.wire import Done, Failed, Job
 
 FRAME_WORK = 8  # an unseen frame's work, where a known frame in a new scene is 1
 OLDEST_SHARE = 0.15
@@ -25,7 +31,8 @@ class _Task:
 
     draft: Draft
     rank: int
-    steps: Generator[Done | None, None, None] = field(init=False)
+    steps: Steps[Signals] = field(init=False)
+    signals: Signals | None = None  # once the steps have ended
     jobs: dict[int, Job] = field(default_factory=dict)
 
     @property
@@ -34,7 +41,9 @@ class _Task:
 
 
 class Queue:
-    def __init__(self, encoder: Encoder, reply: Callable[[Done], None]) -> None:
+    """Each job gets one `reply`. An exception fails only the jobs whose work raised it."""
+
+    def __init__(self, encoder: Encoder, reply: Callable[[Done | Failed], None]) -> None:
         self._encoder, self._reply = encoder, reply
         self._tasks: dict[Hashable, _Task] = {}  # oldest first
         self._arrivals: dict[int, float] = {}  # of the jobs whose scene has had no step since
@@ -44,13 +53,17 @@ class Queue:
         return len(self._tasks)
 
     def add(self, job: Job, arrival: float) -> None:
+        with self._failing([job.number]):
+            self._add(job, arrival)
+
+    def _add(self, job: Job, arrival: float) -> None:
         options, guided = job.options, self._encoder.needs_geometry(job.scene, job.options)
         key = job.scene.key, options.encoder_retention, guided, options.needs_3d_scores
         if key not in self._tasks:
             draft = self._encoder.draft(job.scene, options)
             work = FRAME_WORK * draft.unseen + (0 if draft.known else len(job.scene.views))
             self._tasks[key] = task = _Task(draft, work.bit_length())
-            task.steps = self._serve(task)
+            task.steps = self._encode(task)
         self._tasks[key].jobs[job.number] = job
         self._arrivals[job.number] = arrival
 
@@ -68,30 +81,48 @@ class Queue:
         start = time.perf_counter()
         for number in task.jobs.keys() & self._arrivals:
             self._encoder.report("queue_wait", start - self._arrivals.pop(number))
-        done = next(task.steps)
+        if task.signals is None:
+            with self._failing(list(task.jobs)):
+                try:
+                    next(task.steps)
+                except StopIteration as end:
+                    task.signals = end.value
+        else:
+            job = next(iter(task.jobs.values()))
+            with self._failing([job.number]):
+                self._reply(Done(job.number, self._merge(task.signals, job, task.draft.clock)))
+                self.remove(job.number)
         share = OLDEST_SHARE - (task is tasks[0])
         contested = any(other.rank < tasks[0].rank for other in tasks)
         self._owed = self._owed + share * (time.perf_counter() - start) if contested else 0
-        if done:
-            self._reply(done)
-            self.remove(done.number)
 
     def _wanted(self) -> list[_Task]:
         tasks = list(self._tasks.values())
         return [task for task in tasks if not task.background] or tasks
 
-    def _serve(self, task: _Task) -> Generator[Done | None, None, None]:
-        encoder, patience = self._encoder, time.perf_counter() + UPLOAD_GRACE
+    def _encode(self, task: _Task) -> Steps[Signals]:
+        patience = time.perf_counter() + UPLOAD_GRACE
         while task.background and time.perf_counter() < patience:
             time.sleep(UPLOAD_GRACE / 20)
-            yield None
-        steps = encoder.drafts.encode(task.draft, lambda: (t.draft for t in self._wanted()))
-        signals = yield from steps
-        clock = task.draft.clock
-        while True:
-            job, start = next(iter(task.jobs.values())), clock.now()
-            merged = encoder.merge(signals, job.options)
-            clock.add("merge", start)
-            plan = merged.plan.to("cpu")
-            clock.flush(wait=True)
-            yield Done(job.number, Merged(merged.tokens, plan))
+            yield
+        drafts = self._encoder.drafts
+        return (yield from drafts.encode(task.draft, lambda: (t.draft for t in self._wanted())))
+
+    def _merge(self, signals: Signals, job: Job, clock: Clock) -> Merged:
+        start = clock.now()
+        merged = self._encoder.merge(signals, job.options)
+        clock.add("merge", start)
+        plan = merged.plan.to("cpu")
+        clock.flush(wait=True)
+        return Merged(merged.tokens, plan)
+
+    @contextmanager
+    def _failing(self, numbers: Iterable[int]) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            logging.exception("merge3d: an encoding failed")
+            traceback.clear_frames(error.__traceback__)  # its tensors go before the next step
+            for number in numbers:
+                self.remove(number)
+                self._reply(Failed(number, f"{type(error).__name__}: {error!s:.200}"))

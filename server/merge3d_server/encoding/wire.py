@@ -30,6 +30,8 @@ class Setup:
     cache_bytes: int
     max_frames: int
     compiled: bool  # by torch.compile
+    batch: int  # frames in one pass
+    hang_seconds: int
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,17 @@ class Ready:
 class Done:
     number: int
     merged: Merged
+
+
+@dataclass(frozen=True)
+class Failed:
+    number: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Alive:
+    """Sent between steps, and while there is nothing to do."""
 
 
 @dataclass(frozen=True)

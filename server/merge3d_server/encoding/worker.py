@@ -1,11 +1,13 @@
 """The API process's end of one encoder process, from its start to its death."""
 
+import logging
 import os
 import pickle
 import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import suppress
@@ -17,22 +19,31 @@ from merge3d.encoder import Merged
 from merge3d.meter import Report
 from merge3d_server.encoding import wire
 from merge3d_server.encoding.buffers import borrow
+from merge3d_server.watchdog import TICK_SECONDS, Watchdog, with_descendants
 
 REMEMBERED_FRAMES = 2**14
+# An idle thread leaves its core at once, in GNU's OpenMP and in Intel's.
+NO_SPINNING = {"GOMP_SPINCOUNT": "0", "KMP_BLOCKTIME": "0"}
 
 
 class EncoderError(RuntimeError):
-    """An encoder process has stopped. The request may well succeed if it is sent again."""
+    """An encoder has failed or stopped. The request may well succeed if it is sent again."""
 
 
 class Worker:
-    def __init__(self, setup: wire.Setup, report: Report, died: Callable[["Worker"], None]) -> None:
+    def __init__(
+        self, setup: wire.Setup, report: Report, died: Callable[["Worker"], None], first: bool
+    ) -> None:
+        """The `first` on its device may have to download the weights, which takes any time."""
+        self._first = first
         self.setup, self._report, self._died = setup, report, died
         self.ready = Future[wire.Ready]()
         self.jobs: dict[int, tuple[wire.Job, Future[Merged]]] = {}
         self.seen = LRUCache[tuple[str, float], bool](REMEMBERED_FRAMES)
         self.cache_bytes = 0.0
         self._error: EncoderError | None = None
+        self._watchdog = Watchdog(setup.hang_seconds)
+        self._hung = False
 
         (ours, theirs), (self._loans, lender) = socket.socketpair(), socket.socketpair()
         with ours, theirs, lender:
@@ -42,12 +53,13 @@ class Worker:
                 [sys.executable, "-P", "-m", f"{__package__}.process", *map(str, ends)],
                 pass_fds=ends,
                 start_new_session=True,
-                env=os.environ | {"GOMP_SPINCOUNT": "0"},  # an idle thread leaves its core at once
+                env=os.environ | NO_SPINNING,
             )
             self._from, self._to = ours.makefile("rb"), ours.makefile("wb")
         self._sender = ThreadPoolExecutor(1)
         self._send(setup)
         threading.Thread(target=self._listen, daemon=True).start()
+        threading.Thread(target=self._end_if_hung, daemon=True).start()
 
     def submit(self, job: wire.Job) -> Future[Merged]:
         """Cancelling the future stops the work."""
@@ -60,13 +72,29 @@ class Worker:
         future = Future[Merged]()
         self.jobs[job.number] = job, future
         future.add_done_callback(forget)
-        self._send(job)
+        self._sender.submit(self._send_job, job.number)
         if self._error:  # it died before `_listen` could see this job
             _settle(future.set_exception, self._error)
         return future
 
     def _send(self, message: object) -> None:
         self._sender.submit(wire.send, self._to, message)  # `_listen` notices a broken link
+
+    def _send_job(self, number: int) -> None:
+        """Only now is it looked up, so a job that was abandoned meanwhile holds no frames."""
+        if found := self.jobs.get(number):
+            wire.send(self._to, found[0])
+
+    def _end_if_hung(self) -> None:
+        while self.process.returncode is None:
+            time.sleep(TICK_SECONDS)
+            if self._first and not self.ready.done():
+                continue
+            processes = with_descendants(self.process.pid)
+            if self._watchdog.hung(processes, may_wait=not self.ready.done()):
+                logging.error("merge3d: the encoder on %s hangs", self.setup.device)
+                self._hung = True
+                return self.process.kill()
 
     def _listen(self) -> None:
         try:
@@ -75,15 +103,16 @@ class Worker:
                     self._receive(pickle.load(self._from))
         finally:
             self.process.kill()
-            self._error = EncoderError(
-                f"the encoder on {self.setup.device} stopped with exit code {self.process.wait()}"
-            )
+            code = self.process.wait()
+            fate = "hung" if self._hung else f"stopped with exit code {code}"
+            self._error = EncoderError(f"the encoder on {self.setup.device} {fate}")
             _settle(self.ready.set_exception, self._error)
             self._died(self)  # first, so that a client who tries again finds the next process
             for _, future in list(self.jobs.values()):
                 _settle(future.set_exception, self._error)
 
     def _receive(self, message: object) -> None:
+        self._watchdog.feed()
         match message:
             case wire.Ready():
                 self.ready.set_result(message)
@@ -91,6 +120,9 @@ class Worker:
                 tokens = borrow(self._loans, merged.tokens)
                 if found := self.jobs.get(number):
                     _settle(found[1].set_result, Merged(tokens, merged.plan))
+            case wire.Failed(number, reason):
+                if found := self.jobs.get(number):
+                    _settle(found[1].set_exception, EncoderError(f"the encoder failed ({reason})"))
             case wire.Measured("cache_bytes", amount):
                 self.cache_bytes = amount
             case wire.Measured(name, amount):

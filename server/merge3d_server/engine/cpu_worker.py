@@ -1,11 +1,14 @@
 """vLLM's CPU worker, with a faster step, and no crash on seeds or on pipeline parallelism."""
 
+import ctypes
+import os
 from typing import Any
 
 import torch
 from vllm.distributed import get_pp_group
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+from merge3d_server import BLOCKTIME
 from merge3d_server.engine.cpu_replay import Replay, use_fused_kernels
 
 
@@ -13,6 +16,7 @@ class Worker(CPUWorker):
     def load_model(self, **keywords: Any) -> None:
         """vLLM allocates a later pipeline stage's inputs in its warm-up, which eager runs skip."""
         super().load_model(**keywords)
+        _stop_spinning()
         runner, config = self.model_runner, self.vllm_config
         if self.model_config.enforce_eager:
             torch.compiler.set_stance("force_eager")  # vLLM's sampler would need a C++ compiler
@@ -42,3 +46,10 @@ class Worker(CPUWorker):
             return super().sample_tokens(grammar_output)
         finally:
             generators.update(aside)
+
+
+def _stop_spinning() -> None:
+    """vLLM overwrites KMP_BLOCKTIME for a worker that has its own process."""
+    set_defaults = getattr(ctypes.CDLL(None), "kmp_set_defaults", None)  # only in Intel's OpenMP
+    if set_defaults:
+        set_defaults(f"KMP_BLOCKTIME={os.environ[BLOCKTIME]}".encode())

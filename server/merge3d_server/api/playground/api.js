@@ -1,8 +1,10 @@
+const random = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
 // A balancer hashes this, so that every request of the tab reaches the replica with its scene.
-export const session = (sessionStorage.session ??= crypto.getRandomValues(new Uint32Array(4)).join("-"));
+export const session = (sessionStorage.session ??= random());
 
-export async function call(path, { json, ...init } = {}) {
+export async function call(path, { json, once, ...init } = {}) {
   const headers = { "X-Session-ID": session };
+  if (once) headers["Idempotency-Key"] = random(); // a browser sends again when a connection drops
   if (sessionStorage.apiKey) headers.Authorization = `Bearer ${sessionStorage.apiKey}`;
   if (json) [init.body, headers["Content-Type"]] = [JSON.stringify(json), "application/json"];
   const response = await fetch(path, { method: init.body ? "POST" : "GET", ...init, headers }).catch((error) => {

@@ -61,6 +61,8 @@ async function plain(files) {
 
 async function native(files, under) {
   const [cameras, frames, depths] = [JSON.parse(await files.get("cameras.json").text().then(finite)), under("frames/"), under("depth/")];
+  const unknown = Object.keys(cameras).find((key) => !["fx", "fy", "cx", "cy", "depth_scale", "camera_to_world"].includes(key));
+  if (unknown) throw new Error(`cameras.json has an unknown key, ${unknown}`);
   if (cameras.camera_to_world.length !== frames.length) throw new Error(`${cameras.camera_to_world.length} poses for ${frames.length} frames`);
   const byStem = new Map(depths.map((path) => [stem(path), path]));
   return frames.map((path, index) => ({

@@ -30,7 +30,7 @@ async function post(views, id, name) {
     body.append("cameras", new Blob([JSON.stringify(Object.fromEntries(columns))]));
   }
   if (name) body.append("name", name);
-  return read(id ? `v1/scenes/${id}/frames` : "v1/scenes", { body });
+  return read(id ? `v1/scenes/${id}/frames` : "v1/scenes", { body, once: true });
 }
 
 /** Send views in runs, with each video or animation alone, and note how many frames each gave. */

@@ -1,81 +1,46 @@
-"""The checks that a request passes before any route sees it: key, origin, size and room."""
+"""Whether there is room for a request, decided as its body arrives."""
 
 import asyncio
 import re
-import secrets
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, closing
-from pathlib import Path
 
 from fastapi import HTTPException
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from merge3d_server import allocator
+from merge3d_server.api.access import route_path
 from merge3d_server.api.body import Inflater, JsonBody, current_body
-from merge3d_server.api.errors import error_response
+from merge3d_server.api.errors import error_response, explain
 from merge3d_server.settings import MB, Settings
 
-PLAYGROUND = Path(__file__).with_name("playground")
-OPEN_PATHS = {
-    *("/health", "/", *(f"/{file.name}" for file in PLAYGROUND.iterdir())),
-    *("/docs", "/openapi.json", "/static/swagger-ui-bundle.js", "/static/swagger-ui.css"),
-}
 FORM_PATHS = re.compile(r"/v1/(ask|scenes|scenes/[^/]+/frames)/?")
 BUSY = "the server is at its limit of {}; try again shortly"
+LONG_TEXT_BYTES = MB // 16  # parsing and tokenising so much JSON leaves megabytes of freed memory
 SLOWEST_UPLOAD = 1024  # bytes a second
 
 
-class Guard:
-    def __init__(self, app: ASGIApp, keys: list[str], origins: list[str], settings: Settings):
-        self._app, self._settings, self._origins = app, settings, origins
-        self._keys = [key.encode() for key in keys]
+class Admission:
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self._app, self._settings = app, settings
         self._requests = 0  # admitted: running or waiting
         self._bytes = 0  # bodies received so far, of all open requests
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-
-        async def send_with_hints(message: Message) -> None:
-            if message.get("status") in (429, 503):
-                MutableHeaders(scope=message)["Retry-After"] = "1"
-            elif message.get("status") in (409, 507):
-                MutableHeaders(scope=message)["X-Should-Retry"] = "false"  # OpenAI's SDKs would
-            elif message.get("status") == 408:
-                MutableHeaders(scope=message)["Connection"] = "close"
-            await send(message)
-
-        if "/v1/scenes/" in scope["path"]:  # routed while quoted, since a name may hold a slash
-            scope["path"] = scope["raw_path"].decode(errors="replace")
-        path, headers = scope["path"].removeprefix(scope.get("root_path", "")), Headers(scope=scope)
+        path = route_path(scope)
+        if scope["method"] != "POST" and not path.endswith(("/merge", "/merge.png")):
+            return await self._app(scope, receive, send)
+        multipart = "multipart/" in Headers(scope=scope).get("content-type", "").lower()
         try:
-            if path not in OPEN_PATHS:
-                self._check_sender(headers)
-            if scope["method"] == "POST" or path.endswith(("/merge", "/merge.png")):
-                form = "multipart/" in headers.get("content-type", "").lower()
-                form &= FORM_PATHS.fullmatch(path) is not None
-                await self._admit(scope, receive, send_with_hints, form)
-            else:
-                await self._app(scope, receive, send_with_hints)
-        except HTTPException as error:
-            await error_response(error.status_code, error.detail)(scope, receive, send_with_hints)
+            await self._admit(scope, receive, send, multipart and bool(FORM_PATHS.fullmatch(path)))
+        except (HTTPException, OSError) as error:
+            await explain(error)(scope, receive, send)
         except ClientDisconnect:
             await error_response(400, "the client hung up")(scope, receive, send)
-
-    def _check_sender(self, headers: Headers) -> None:
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        matches = [secrets.compare_digest(given.encode("latin-1"), key) for key in self._keys]
-        if self._keys and not (scheme.lower() == "bearer" and any(matches)):
-            raise HTTPException(401, "missing or wrong API key")
-        # A browser sends forms and fetches pictures for any page, without asking the server first.
-        origin, site = headers.get("origin"), headers.get("sec-fetch-site")
-        if origin is None:
-            foreign = site == "cross-site" and headers.get("sec-fetch-dest") != "document"
-        else:
-            foreign = site != "same-origin" and origin.partition("://")[2] != headers.get("host")
-        if foreign and not {"*", origin} & set(self._origins):
-            raise HTTPException(403, "the request is from a page that --allowed-origins leaves out")
 
     def _check_room(self, body_bytes: int) -> None:
         limit = self._settings.max_body_mb
@@ -90,7 +55,7 @@ class Guard:
         """A request takes a place once its body is in, so a slow upload holds none."""
         headers = MutableHeaders(scope=scope)
         self._check_room(int(headers.get("content-length", 0)))
-        received, admitted = 0, False
+        received, admitted, long_text = 0, False, False
 
         async def counted() -> Message:
             nonlocal received, admitted
@@ -115,6 +80,8 @@ class Guard:
                 with closing(JsonBody()) as body:
                     while not admitted:
                         body.feed((await counted())["body"], admitted)
+                        long_text = len(body.text) > LONG_TEXT_BYTES
+                    body.put_back_text()
                     body.text = body.text or bytearray(b" ")
                     headers["Content-Type"] = "application/json"  # whatever `curl -d` says
                     current_body.set(body)
@@ -122,6 +89,8 @@ class Guard:
         finally:
             self._requests -= admitted
             self._bytes -= received
+            if long_text:
+                asyncio.get_running_loop().call_later(1, allocator.release_freed_memory)
 
     async def _pieces(self, headers: Headers, receive: Receive) -> AsyncGenerator[bytes, None]:
         coding = headers.get("content-encoding", "identity").lower()
