@@ -15,7 +15,8 @@ from transformers import AutoProcessor, SmolVLMForConditionalGeneration
 from benchmarks.interfaces import Request, Timing
 from merge3d.backbones import CPU_MODEL
 from merge3d.layers.export import PRECISIONS, openvino
-from merge3d_server.machine import ALLOCATOR, cpu_environment
+from merge3d_server import allocator
+from merge3d_server.machine import cpu_environment
 from tests.support.servers import Server
 
 SLOTS, SLOT_TOKENS = 8, 4608
@@ -27,7 +28,7 @@ def stock_vllm(dtype: str, flags: str, model: object = CPU_MODEL) -> Server:
     if model == CPU_MODEL:
         command += ["--mm-processor-kwargs", json.dumps({"do_image_splitting": False})]
     command += ["--limit-mm-per-prompt", json.dumps({"image": 64, "video": 0}), *shlex.split(flags)]
-    tuning = ALLOCATOR if torch.cuda.is_available() else cpu_environment()
+    tuning = allocator.VARIABLES if torch.cuda.is_available() else cpu_environment()
     return Server(command, tuning | {"VLLM_PLUGINS": "", "VLLM_NO_USAGE_STATS": "1"}, timeout=1800)
 
 
