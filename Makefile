@@ -4,7 +4,7 @@ BIN := .venv/bin
 READY := .venv/ready-$(EXTRA)
 OVERRIDE := $(if $(filter cpu,$(EXTRA)),--override cpu-overrides.txt)
 
-.PHONY: install demo test lint gpu-check
+.PHONY: install demo test test-fast lint gpu-check
 
 install: $(READY)
 
@@ -13,7 +13,10 @@ demo: $(READY)
 
 test: lint
 	bash tests/install-tools.sh
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 $(ARGS)
+
+test-fast: $(READY)
+	$(BIN)/pytest -n 2 -m "not slow and not server and not heavy" $(ARGS)
 
 # With no .venv, a Python that has PyTorch and no vLLM does the library's part, and installs nothing.
 BARE := $(shell test ! -d .venv && $(PYTHON) -c 'from importlib.util import find_spec as has; \

@@ -10,6 +10,7 @@ from argparse import ArgumentParser
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -19,7 +20,8 @@ from PIL import Image
 from benchmarks.fidelity import views_of
 from benchmarks.language import Judge, load, merged
 from benchmarks.soak import tiny_server
-from merge3d.capture.formats import View, read_views
+from merge3d.capture.formats import read_files
+from merge3d.capture.sent import SentFile
 from merge3d.markdown import table
 from merge3d.media.files import evenly_spaced
 from merge3d_client import Client
@@ -27,7 +29,7 @@ from merge3d_client import Client
 Rows = Iterator[dict[str, Any]]
 
 
-def world(view: View) -> np.ndarray:
+def world(view: SentFile) -> np.ndarray:
     """Every pixel's point, from the files alone."""
     assert view.depth and view.camera
     camera, units = view.camera, np.asarray(Image.open(view.depth), float)
@@ -42,7 +44,7 @@ def seconds(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def coverage(client: Client, views: list[View]) -> Rows:
+def coverage(client: Client, views: list[SentFile[Path]]) -> Rows:
     cells = []
     for points in map(world, views):
         grid = np.floor(points[~np.isnan(points[..., 0])] / 0.2).astype(int)
@@ -51,7 +53,7 @@ def coverage(client: Client, views: list[View]) -> Rows:
     paused = sorted(steady + [len(views) // 6, len(views) // 2] * len(views))
     for name, order in ("the walk", steady), ("with two long pauses", paused):
         chosen = {"even spacing": evenly_spaced(order, 8)}
-        for way, sent in ("by looks", [View(v.picture) for v in views]), ("by depth", views):
+        for way, sent in ("by looks", [SentFile(v.picture) for v in views]), ("by depth", views):
             scene = client.scene([sent[index] for index in order])
             chosen[way] = [order[frame.index] for frame in scene.keyframes(keyframes=8)]
             scene.delete()
@@ -59,7 +61,7 @@ def coverage(client: Client, views: list[View]) -> Rows:
         yield {"voxels that 8 frames see": name} | {k: len(v) / len(every) for k, v in seen.items()}
 
 
-def times(client: Client, views: list[View]) -> Rows:
+def times(client: Client, views: list[SentFile[Path]]) -> Rows:
     for count in (20, 400, 2000, 4088):
         sent = (views * math.ceil(count / len(views)))[:count]
         row: dict[str, Any] = {"frames": count}
@@ -72,7 +74,7 @@ def times(client: Client, views: list[View]) -> Rows:
         yield row
 
 
-def locating(client: Client, views: list[View]) -> Rows:
+def locating(client: Client, views: list[SentFile[Path]]) -> Rows:
     scene, random, errors = client.scene(views[::20]), np.random.default_rng(0), []
     for frame, points in enumerate(map(world, views[::20])):
         for v, u in random.permutation(np.argwhere(~np.isnan(points[..., 0])))[:20]:
@@ -104,7 +106,7 @@ def main() -> None:
         server.named("Encoder")[0].suspend()  # or it would work ahead on each upload
         for part in (coverage, times, locating):
             print(
-                table(list(part(Client(server.url), read_views(args.walk)))), end="\n\n", flush=True
+                table(list(part(Client(server.url), read_files(args.walk)))), end="\n\n", flush=True
             )
         server.kill()
     if args.scenes:

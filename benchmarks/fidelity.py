@@ -5,21 +5,23 @@ python -m benchmarks.fidelity FOLDER[:START[:STRIDE[:COUNT]]]... [--merger FILE]
 
 from argparse import ArgumentParser
 from dataclasses import replace
+from pathlib import Path
 from statistics import mean
 from typing import Any
 
 from tqdm import tqdm
 
 from benchmarks.language import Judge, load, merged
-from merge3d.capture.formats import View, read_views
+from merge3d.capture.formats import read_files
+from merge3d.capture.sent import SentFile
 from merge3d.markdown import table
 from merge3d.media.files import evenly_spaced
 from merge3d.options import METHODS, TUNED
 
 
-def views_of(scene: str) -> list[View]:
+def views_of(scene: str) -> list[SentFile[Path]]:
     folder, start, stride, count = [*scene.split(":"), "", "", ""][:4]
-    return read_views(folder)[int(start or 0) :: int(stride or 1)][: int(count or 16)]
+    return read_files(folder)[int(start or 0) :: int(stride or 1)][: int(count or 16)]
 
 
 def main() -> None:

@@ -6,10 +6,10 @@ import re
 import subprocess
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import av
 from PIL import Image
@@ -20,6 +20,7 @@ from merge3d.media.limits import Limits
 from tests.support.samples import encode, part
 from tests.support.servers import MERGE3D, Server
 
+T = TypeVar("T")
 QUESTION = "Describe this room in detail."
 
 
@@ -85,10 +86,6 @@ class Chat:
         start, headers = start or time.perf_counter(), {"Content-Type": "application/json"}
         return self._stream(start, "/v1/chat/completions", content=body, headers=headers)
 
-    def together(self, requests: Sequence[Request]) -> None:
-        with ThreadPoolExecutor(len(requests)) as clients:
-            list(clients.map(self, requests))
-
     def _stream(self, start: float, route: str, **request: Any) -> Timing:
         with self.server.http.stream("POST", route, **request) as response:
             lines = response.raise_for_status().iter_lines()
@@ -96,6 +93,14 @@ class Chat:
         usage = json.loads(events[-1][1].removeprefix("data: "))["usage"]
         # Both servers send their first event, the role, together with the first token.
         return Timing(events[0][0], events[-1][0], usage["prompt_tokens"])
+
+
+def together(ask: Callable[[T], object], requests: Sequence[T], clients: int) -> float:
+    """The seconds that so many clients take for all the requests."""
+    with ThreadPoolExecutor(clients) as pool:
+        start = time.perf_counter()
+        list(pool.map(ask, requests))
+        return time.perf_counter() - start
 
 
 class Ask(Chat):

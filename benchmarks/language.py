@@ -9,7 +9,7 @@ from merge3d.backbones import CPU_MODEL
 from merge3d.encoder import Encoder, Merged
 from merge3d.options import Options
 from merge3d.scene import Scene
-from merge3d.tune.language import Language
+from merge3d.tune.language_model import LanguageModel
 
 MAX_TOKENS = 24
 # `merge3d tune` asks none of these.
@@ -25,9 +25,9 @@ OPEN_QUESTIONS = (
 )
 
 
-def load(merger: str | None = None) -> tuple[Encoder, Language]:
+def load(merger: str | None = None) -> tuple[Encoder, LanguageModel]:
     encoder = Encoder.load(CPU_MODEL, "cpu", merger=merger)
-    return encoder, Language(CPU_MODEL, encoder.backbone.layout, torch.device("cpu"))
+    return encoder, LanguageModel(CPU_MODEL, encoder.backbone.layout, torch.device("cpu"))
 
 
 def merged(encoder: Encoder, scene: Scene, **options: object) -> Merged:
@@ -39,7 +39,7 @@ class Judge:
     """Compares merges of one scene with the uncompressed model, along that model's own answers."""
 
     def __init__(
-        self, language: Language, whole: Merged, questions: Sequence[str] = OPEN_QUESTIONS
+        self, language: LanguageModel, whole: Merged, questions: Sequence[str] = OPEN_QUESTIONS
     ) -> None:
         self._language, self._questions = language, questions
         self._lesson = language.lesson(self._grids(whole), whole, questions, MAX_TOKENS)

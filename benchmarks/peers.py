@@ -16,7 +16,7 @@ from benchmarks.interfaces import Request, Timing
 from merge3d.backbones import CPU_MODEL
 from merge3d.layers.export import PRECISIONS, openvino
 from merge3d_server import allocator
-from merge3d_server.machine import cpu_environment
+from merge3d_server.machine.cpu import cpu_environment
 from tests.support.servers import Server
 
 SLOTS, SLOT_TOKENS = 8, 4608

@@ -4,10 +4,8 @@ python -m benchmarks.qwen FRAMES [--size 2B]
 """
 
 import tempfile
-import time
 from argparse import ArgumentParser
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from itertools import count, product
@@ -18,10 +16,10 @@ from typing import Any
 import torch
 
 from benchmarks.footage import Footage
-from benchmarks.interfaces import Chat, Request
+from benchmarks.interfaces import Chat, Request, together
 from benchmarks.peers import stock_vllm
 from merge3d.markdown import table
-from merge3d_server.machine import cpu_dtype
+from merge3d_server.machine.cpu import cpu_dtype
 from tests.support.qwen import SIZES, write_qwen
 from tests.support.servers import MERGE3D, Server
 
@@ -72,10 +70,7 @@ def _times(ask: Chat, files: Files, frames: int, repeats: int) -> dict[str, floa
     times = dict(zip(names, map(median, zip(*runs, strict=True)), strict=True))
     if gpu:
         bodies = [ask.body(Request(files(frames))) for _ in range(3 * CLIENTS)]
-        with ThreadPoolExecutor(CLIENTS) as clients:
-            start = time.perf_counter()
-            list(clients.map(ask.send, bodies))
-        times[f"scenes/s, {CLIENTS} clients"] = len(bodies) / (time.perf_counter() - start)
+        times[f"scenes/s, {CLIENTS} clients"] = len(bodies) / together(ask.send, bodies, CLIENTS)
     return times
 
 

@@ -5,7 +5,6 @@ The systems take turns on the same files, which are new to each of them, and tim
 
 import sys
 import tempfile
-import time
 from argparse import ArgumentParser, Namespace
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -18,15 +17,15 @@ import torch
 
 from benchmarks import peers
 from benchmarks.footage import Footage
-from benchmarks.interfaces import Ask, Chat, Client, Command, Request, Timing
+from benchmarks.interfaces import Ask, Chat, Client, Command, Request, Timing, together
 from benchmarks.language import Judge
 from merge3d.backbones import CPU_MODEL
 from merge3d.encoder import Encoder
 from merge3d.markdown import table
 from merge3d.media.files import evenly_spaced
-from merge3d.tune.language import Language
-from merge3d_server.api.metrics import STAGES
-from merge3d_server.machine import cpu_dtype
+from merge3d.tune.language_model import LanguageModel
+from merge3d_server.machine.cpu import cpu_dtype
+from merge3d_server.metrics import STAGES
 from tests.support.servers import MERGE3D, Server
 
 Row = dict[str, Any]
@@ -115,9 +114,8 @@ class Bench:
         """8 clients at once, each with its own 6 cold PNGs and 128 output tokens. One run."""
         scenes = [self.files("PNG", CLIENT_FRAMES, take) for take in range(CLIENTS)]
         for name, system in (self.servers | {FAST: self.systems[FAST]}).items():
-            start = time.perf_counter()
-            system.together([Request(scene, tokens=ANSWER) for scene in scenes])
-            yield {"system": name, "seconds": time.perf_counter() - start}
+            requests = [Request(scene, tokens=ANSWER) for scene in scenes]
+            yield {"system": name, "seconds": together(system, requests, CLIENTS)}
 
     def interfaces(self) -> Iterator[Row]:
         """Seconds to the first token, cold, in the fast setting. One run each."""
@@ -145,7 +143,7 @@ class Bench:
 def with_losses(rows: list[Row], scenes: list[list[bytes]]) -> list[Row]:
     """Adds the mean KL from the exact model on all frames, in float32, to the lossy rows."""
     encoder = Encoder.load(CPU_MODEL, "cpu")
-    language = Language(CPU_MODEL, encoder.backbone.layout, torch.device("cpu"))
+    language = LanguageModel(CPU_MODEL, encoder.backbone.layout, torch.device("cpu"))
     losses = defaultdict(list)
     for scene in scenes:
         with tempfile.TemporaryDirectory() as folder:

@@ -18,7 +18,6 @@ from benchmarks import plain
 from benchmarks.measure import compare
 from merge3d.backbones.backbone import Backbone
 from merge3d.backbones.vgllm import VGLLM
-from merge3d.drafts import Drafts
 from merge3d.layers.groups import kept_count
 from merge3d.layers.steps import finish
 from merge3d.layers.weights import Weights, default_dtype
@@ -26,6 +25,7 @@ from merge3d.markdown import table
 from merge3d.merge.methods import merge3d
 from merge3d.merge.plus import cover
 from merge3d.merge.signals import Signals
+from merge3d.pipeline import Pipeline
 from merge3d.scene import Scene
 from tests.support.kit import CASES, KIT, error, geometry_of, pixels_of, read_manifest, tensor
 
@@ -54,8 +54,8 @@ def fused(backbone: Backbone, pixels: Tensor, retention: float = 1) -> Tensor:
     digests = tuple(f"{index:04x}" for index in range(len(pixels)))
     shapes = ((pixels.shape[2], pixels.shape[3]),) * len(pixels)
     scene = Scene(tuple(pixels), digests, shapes, backbone.layout.cell)
-    drafts = Drafts(backbone, cache_bytes=0)
-    return finish(drafts.encode(drafts.start(scene, retention, True, True))).fused
+    pipeline = Pipeline(backbone, cache_bytes=0)
+    return finish(pipeline.encode(pipeline.start(scene, retention, True, True))).fused
 
 
 def parity(device: torch.device) -> Iterator[Row]:

@@ -30,23 +30,26 @@ def work(share: float) -> float:
 
 
 def allot(
-    looks: Tensor, grids: Sequence[Shape], digests: Sequence[str], retention: float
+    descriptors: Tensor, grids: Sequence[Shape], digests: Sequence[str], retention: float
 ) -> list[float]:
-    """Each frame's share, 0 if it is left out. `looks` [N, C] are the guide's unit vectors.
+    """Each frame's share, 0 if it is left out. `descriptors` [N, C] are the guide's unit vectors.
 
     All frames start at the top. The cut that loses least for the work it saves is made, until the
     work is no more than if every frame had the share `retention`, or one coarsest frame is left.
     """
     count, lengths = len(grids), [rows * columns for rows, columns in grids]
-    distance, owner = _distances(looks, lengths), torch.repeat_interleave(torch.tensor(lengths))
-    size = torch.tensor(lengths) * count / len(looks)  # work and losses grow with it alike
+    distance, owner = (
+        _distances(descriptors, lengths),
+        torch.repeat_interleave(torch.tensor(lengths)),
+    )
+    size = torch.tensor(lengths) * count / len(descriptors)  # work and losses grow with it alike
     copied = 0.25 * distance + 15 * distance**4
     weight = torch.ones(count)
     weight[-1] = LAST_WEIGHT
     # Neighbours in a pan are about equally good to leave out. Without a lasting preference among
     # them, each window would choose others than the last.
-    luck = torch.tensor([int(digest[:4], 16) / 2**15 - 1 for digest in digests])
-    preference = (TIE_BREAK * luck).exp()
+    jitter = torch.tensor([int(digest[:4], 16) / 2**15 - 1 for digest in digests])
+    preference = (TIE_BREAK * jitter).exp()
 
     shares = torch.tensor([*LOSSES, 0])
     works = torch.tensor([work(share) for share in shares.tolist()])
@@ -64,19 +67,19 @@ def allot(
         choice[cut // len(shares)] = cut % len(shares)
 
 
-def sources(looks: Tensor, grids: Sequence[Shape], shares: list[float]) -> Tensor:
+def sources(descriptors: Tensor, grids: Sequence[Shape], shares: list[float]) -> Tensor:
     """For each of the N tokens, the index of the one that it copies among the encoded frames'."""
-    places = [_places(grid, looks.device) for grid in grids]
-    frames = list(zip(looks.split(list(map(len, places))), places, shares, strict=True))
-    targets = torch.cat([look for look, _, share in frames if share])
+    places = [_places(grid, descriptors.device) for grid in grids]
+    frames = list(zip(descriptors.split(list(map(len, places))), places, shares, strict=True))
+    targets = torch.cat([own for own, _, share in frames if share])
     target_places = torch.cat([place for _, place, share in frames if share])
     found, start = [], 0
-    for look, place, share in frames:
+    for own, place, share in frames:
         if share:
-            found.append(torch.arange(start, start := start + len(look), device=looks.device))
+            found.append(torch.arange(start, start := start + len(own), device=descriptors.device))
         else:  # a tower's tokens also say where they are, so a match nearby is better
             travel = torch.cdist(place, target_places).square_().mul_(TRAVEL)
-            found.append(dot_rows(look, targets).sub_(travel).max(1).indices)
+            found.append(dot_rows(own, targets).sub_(travel).max(1).indices)
     return torch.cat(found)
 
 
@@ -84,12 +87,12 @@ def _places(grid: Shape, device: torch.device) -> Tensor:
     return torch.cartesian_prod(*(torch.arange(n, device=device) for n in grid)) / max(grid)
 
 
-def _distances(looks: Tensor, lengths: list[int]) -> Tensor:
+def _distances(descriptors: Tensor, lengths: list[int]) -> Tensor:
     """[N, F] on the host: from each token to its match in each frame."""
-    blocks = looks.split(block_rows(looks, max(lengths)))
+    blocks = descriptors.split(block_rows(descriptors, max(lengths)))
     cosines = [
         torch.cat([dot_rows(block, frame).amax(1) for block in blocks])
-        for frame in looks.split(lengths)
+        for frame in descriptors.split(lengths)
     ]
     return (1 - torch.stack(cosines, dim=1)).cpu()
 

@@ -1,9 +1,9 @@
 """Frames to merged tokens."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+import os
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 import torch
 from torch import Tensor
@@ -12,21 +12,21 @@ from transformers import AutoConfig
 from merge3d.backbones import family_of
 from merge3d.backbones.backbone import Backbone
 from merge3d.capture.cameras import checked
-from merge3d.capture.formats import Sources, read_views
-from merge3d.capture.reading import read_shown
-from merge3d.drafts import Draft, Drafts
+from merge3d.capture.formats import Sources, read_files
+from merge3d.capture.loader import Loader
+from merge3d.capture.sent import SentFile
 from merge3d.errors import InputError
 from merge3d.layers.steps import finish
 from merge3d.layers.weights import Weights, default_dtype, fingerprint, read_checkpoint
 from merge3d.media.files import PathLike, lazy
 from merge3d.media.limits import Limits
-from merge3d.media.reader import File, Reader
 from merge3d.merge.methods import decide
 from merge3d.merge.plan import Plan
 from merge3d.merge.signals import Signals
 from merge3d.merge.tuned import Merger
 from merge3d.meter import Report, ignore
 from merge3d.options import TUNED, Options
+from merge3d.pipeline import PendingScene, Pipeline
 from merge3d.scene import Scene
 
 
@@ -37,7 +37,7 @@ class Merged:
 
     @property
     def nbytes(self) -> int:
-        return sum(x.nbytes for x in (self.tokens, *vars(self.plan).values()) if x is not None)
+        return self.tokens.nbytes + self.plan.nbytes
 
 
 class Encoder:
@@ -50,7 +50,7 @@ class Encoder:
     ) -> None:
         self.backbone, self.report = backbone, report
         self.merger = merger.to(backbone.device) if merger else None
-        self.drafts = Drafts(backbone, cache_bytes, report)
+        self.pipeline = Pipeline(backbone, cache_bytes, report)
 
     @classmethod
     def load(
@@ -82,30 +82,26 @@ class Encoder:
         layout.check(options.fit)
         if options.frame_labels:
             raise InputError("frame_labels adds text to a prompt, and the library builds none")
-        given = (
-            list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
-        )
-        if not (views := read_views(given)):
+        given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+        found = read_files(given)
+        if not found:
             raise InputError("a scene needs at least one frame")
-        files = [File(lazy(v.picture), v.picture.name, len(views) == 1) for v in views]
-        cameras = checked([view.camera for view in views], [file.name for file in files])
-        ranges = [
-            (lazy(view.depth), camera) if view.depth and camera else None
-            for view, camera in zip(views, cameras, strict=True)
-        ]
-        # Files that are listed one by one are all meant to be seen.
-        most = (
-            Limits().max_frames if len(views) > len(given) else Limits().video_frames * len(views)
-        )
-        limits = Limits(max_frames=most, max_scene_frames=Limits().video_frames * len(views))
-        reader = Reader(layout, limits, cache_bytes=2**28)
-        thinned = bool(options.keyframes or len(views) > most or any(ranges))
-        _, frames = read_shown(reader, files, ranges, options.keyframes, thinned)
-        return replace(layout.scene(list(frames.values()), options.fit), keyframes=tuple(frames))
+        names = [file.picture.name for file in found]
+        cameras = checked([file.camera for file in found], names)
+        files = []
+        for file, camera, name in zip(found, cameras, names, strict=True):
+            depth = lazy(file.depth) if file.depth and file.camera else None
+            files.append(
+                SentFile[IO[bytes]](lazy(file.picture), depth, camera, name, len(found) == 1)
+            )
+        listed = len(found) == len(given)  # no folder was among them
+        every = Limits().video_frames * len(found)  # a program may load as many as it likes
+        limits = Limits(max_frames=every if listed else Limits().max_frames, max_scene_frames=every)
+        return Loader(layout, limits, cache_bytes=2**28).load([files], options, listed).scene
 
     @torch.inference_mode()
     def signals(self, scene: Scene, options: Options) -> Signals:
-        return finish(self.drafts.encode(self.draft(scene, options)))
+        return finish(self.pipeline.encode(self.start(scene, options)))
 
     @torch.inference_mode()
     def merge(self, signals: Signals, options: Options) -> Merged:
@@ -116,9 +112,11 @@ class Encoder:
             raise InputError(f"the method {TUNED} needs a merger: see `merge3d tune`")
         return Merged(self.merger(signals, plan), plan)
 
-    def draft(self, scene: Scene, options: Options) -> Draft:
+    def start(self, scene: Scene, options: Options) -> PendingScene:
         guided = self.needs_geometry(scene, options)
-        return self.drafts.start(scene, options.encoder_retention, guided, options.needs_3d_scores)
+        return self.pipeline.start(
+            scene, options.encoder_retention, guided, options.needs_3d_scores
+        )
 
     def needs_geometry(self, scene: Scene, options: Options) -> bool:
         """Measured depth steers a merge better than a guide, which then need not run."""

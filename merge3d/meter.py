@@ -17,7 +17,7 @@ def ignore(name: str, amount: float) -> None:
     pass
 
 
-class Clock:
+class StageTimer:
     """A device's time in each stage. A GPU stamps its own stream, so no step waits for it."""
 
     def __init__(self, device: torch.device, report: Report) -> None:

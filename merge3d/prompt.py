@@ -15,6 +15,21 @@ def own_template(model: str, **hub: Any) -> Any:
 
 
 @dataclass(frozen=True)
+class Segment:
+    """Frames whose tokens depend on each other, in a merged prompt.
+
+    It runs from the first frame's place to the last one's, with the text between them, even where
+    those frames keep no token: the positions there have moved.
+    """
+
+    start: int  # in the prompt's ids
+    visual: Tensor  # [length]: True at its rows
+    positions: Tensor  # [3, length + 1], from its unmerged start. The last is the next token's
+    rows: Tensor  # [K, D]
+    key: str  # equal for segments with the same rows
+
+
+@dataclass(frozen=True)
 class Prompt:
     ids: Tensor  # [L]
     visual: Tensor  # [L]: True at the frames' tokens
@@ -37,3 +52,21 @@ class Prompt:
         stays = ~self.visual
         stays[self.visual.nonzero()[kept.cpu(), 0]] = True
         return type(self)(self.ids[stays], self.visual[stays], self.positions[:, stays], self.end)
+
+    def segments(self, kept: Tensor, rows: Tensor, parts: list[tuple[int, str]]) -> list[Segment]:
+        """Those of `keep(kept)`. `parts` gives each one's count of unmerged tokens, and its key."""
+        places = self.visual.nonzero()[:, 0]
+        stays = ~self.visual
+        stays[places[kept]] = True
+        segments, first_row = [], 0
+        for own, (_, key) in zip(places.split([count for count, _ in parts]), parts, strict=True):
+            span = slice(int(own[0]), int(own[-1]) + 1)
+            positions = self.positions[:, span] - self.positions[0, span.start]
+            following = (positions.max() + 1).expand(3, 1)
+            positions = torch.cat([positions[:, stays[span]], following], dim=1)
+            visual = self.visual[span][stays[span]]
+            own_rows = rows[first_row : first_row + int(visual.sum())]
+            first_row += len(own_rows)
+            start = int(stays[: span.start].sum())
+            segments.append(Segment(start, visual, positions, own_rows, key))
+        return segments

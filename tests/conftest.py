@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 from examples.room import render
@@ -23,7 +24,28 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # the other process has the other core
+    torch.set_num_threads(1)
+
 KEY = "test-key-5f1c"
+SERVERS = "smol", "tiny", "small", "qwen", "server"  # the fixtures that start one
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a server or large weights go to one of pytest's processes, in order."""
+    for item in items:
+        chosen = getattr(item, "callspec", None) and item.callspec.params.get("either")
+        used = {*item.fixturenames, chosen}
+        if used & set(SERVERS):
+            item.add_marker("server")
+        if used & {"smol", "smol_encoder"}:
+            item.add_marker("heavy")
+            item.add_marker(pytest.mark.xdist_group("smol"))
+        elif "tiny" in used or item.path.name == "test_operation.py":
+            item.add_marker(pytest.mark.xdist_group("tiny"))
+        elif used & set(SERVERS):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
 
 
 @pytest.fixture(scope="session")

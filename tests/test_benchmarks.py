@@ -44,6 +44,7 @@ def gpu_check(command, folder):
     return (folder / "report.md").read_text()
 
 
+@pytest.mark.heavy
 def test_without_vllm_the_gpu_check_does_the_librarys_part(tmp_path):
     report = gpu_check(["-c", WITHOUT_SERVER_PACKAGES], tmp_path)
     for row in (

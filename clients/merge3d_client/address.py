@@ -14,7 +14,3 @@ def connection(url: str | None, api_key: str | None) -> dict[str, Any]:
     # The key is always given, so that the SDK never sends OPENAI_API_KEY to this server.
     key = api_key or os.environ.get("MERGE3D_API_KEY") or "none"
     return {"base_url": server_url(url).rstrip("/").removesuffix("/v1") + "/v1", "api_key": key}
-
-
-def no_server(url: str) -> ConnectionError:
-    return ConnectionError(f"no server answers at {url}; start one with `merge3d serve`")

@@ -8,6 +8,8 @@ from openai.types.chat import ChatCompletionChunk
 
 from merge3d_client.frames import Keyframe
 
+CUT_OFF = "the server stopped before the answer was complete"
+
 
 class _Answer:
     def __init__(self, headers: Mapping[str, str], stream: Any, keyframes: list[Keyframe]) -> None:
@@ -31,7 +33,7 @@ class _Answer:
 
     def _check_finished(self) -> None:
         if self.finish_reason in (None, "abort"):
-            raise ConnectionError("the server stopped before the answer was complete")
+            raise ConnectionError(CUT_OFF)
 
 
 class Answer(_Answer):

@@ -1,4 +1,4 @@
-"""How requests name a scene, and answers its frames. This needs no SDK."""
+"""How requests name a scene, and answers its frames."""
 
 import secrets
 from collections.abc import Mapping

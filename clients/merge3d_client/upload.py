@@ -12,7 +12,8 @@ from typing import IO, Any, NamedTuple
 from PIL import ExifTags, Image
 
 from merge3d.capture.cameras import check_count, checked, parse_cameras, to_json
-from merge3d.capture.formats import View, read_views
+from merge3d.capture.formats import read_files
+from merge3d.capture.sent import SentFile
 from merge3d.errors import InputError
 from merge3d.media.files import LazyFile, scene_files
 from merge3d.media.headers import orientation
@@ -22,7 +23,7 @@ Progress = Callable[[int, int], None]
 _BYTES = bytes | bytearray | memoryview
 
 
-class Part(NamedTuple):
+class FormFile(NamedTuple):
     name: str
     content: Path | bytes
 
@@ -43,10 +44,10 @@ class Upload:
         only_new: bool = False,
     ) -> None:
         self.only_new = only_new  # the server leaves out the frames that its scene has already
-        found: list[tuple[Part, Any, Any]] = []
+        found: list[tuple[FormFile, Any, Any]] = []
         for item in _items(frames, ndim=3):
-            if isinstance(item, str | os.PathLike | View):
-                found += [(_file(v.picture), v.depth, v.camera) for v in read_views([item])]
+            if isinstance(item, str | os.PathLike | SentFile):
+                found += [(_file(v.picture), v.depth, v.camera) for v in read_files([item])]
             else:
                 found.append((_part(item, ""), None, None))
         if not found:
@@ -66,7 +67,9 @@ class Upload:
             return
         pairs = zip(depths, parsed, strict=True)
         self._parts += [("depths", _depth(depth, camera.depth_scale)) for depth, camera in pairs]
-        self._parts.append(("cameras", Part("cameras.json", json.dumps(to_json(parsed)).encode())))
+        self._parts.append(
+            ("cameras", FormFile("cameras.json", json.dumps(to_json(parsed)).encode()))
+        )
 
     def check(self, limits: Mapping[str, Any], stored: int = 0) -> None:
         """Against the server's `/v1/limits`, for a scene that has `stored` frames already."""
@@ -100,8 +103,8 @@ def _expanded(item: Any) -> list[Any]:
     return scene_files(item) if isinstance(item, str | os.PathLike) else [item]
 
 
-def _file(path: Path) -> Part:
-    return Part(path.name, path)
+def _file(path: Path) -> FormFile:
+    return FormFile(path.name, path)
 
 
 def _json(cameras: Any, frames: int) -> bytes:
@@ -115,7 +118,7 @@ def _json(cameras: Any, frames: int) -> bytes:
     return json.dumps(values).encode()
 
 
-def _depth(item: Any, scale: float) -> Part:
+def _depth(item: Any, scale: float) -> FormFile:
     """Whole numbers are in units of `scale`, and floats in metres. None is no reading at all."""
     if isinstance(item, Path):
         return _file(item)
@@ -128,16 +131,16 @@ def _depth(item: Any, scale: float) -> Part:
     return _part(Image.new("I;16", (1, 1)) if item is None else item, "depth.png")
 
 
-def _part(item: Any, name: str) -> Part:
+def _part(item: Any, name: str) -> FormFile:
     if isinstance(item, io.TextIOBase):
         raise InputError('a file must be opened in binary mode, "rb"')
     if hasattr(item, "read"):
         if hasattr(item, "seekable") and item.seekable():
             item.seek(0)  # a buffer that was just written stands at its end
         path = getattr(item, "name", None)
-        return Part(Path(path).name if isinstance(path, str) else name, item.read())
+        return FormFile(Path(path).name if isinstance(path, str) else name, item.read())
     if isinstance(item, _BYTES):
-        return Part(name, bytes(item))
+        return FormFile(name, bytes(item))
     if not isinstance(item, Image.Image):
         if str(getattr(item, "dtype", "")) != "uint8" or item.shape[2:] not in ((), (3,), (4,)):
             raise InputError("an array frame must be uint8 RGB, shaped [height, width, 3]")
@@ -148,7 +151,7 @@ def _part(item: Any, name: str) -> Part:
     image = item.convert("RGB") if item.mode in ("YCbCr", "HSV", "RGBX") else item
     kind = "PNG" if image.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16") else "TIFF"
     image.save(file, kind, compress_level=1, exif=exif, icc_profile=item.info.get("icc_profile"))
-    return Part(name, file.getvalue())
+    return FormFile(name, file.getvalue())
 
 
 class _Watched(io.BufferedReader):

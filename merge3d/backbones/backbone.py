@@ -14,6 +14,7 @@ from merge3d.geometry.dinov2 import DINOv2
 from merge3d.geometry.vggt import VGGTGuide
 from merge3d.layers.encoding import Encoding
 from merge3d.layers.export import can_export
+from merge3d.layers.rotary import Rotary
 from merge3d.layers.steps import Steps
 from merge3d.layers.weights import Weights
 from merge3d.scene import Shape
@@ -22,15 +23,19 @@ LARGE_GPU = 36 * 2**30  # bytes. Batches of 32 take 3 GB more than those of 16
 
 
 class Tower(Protocol):
+    rotaries: list[Rotary]  # what is worth compiling
+
     def __call__(self, pixels: Tensor, share: float) -> Steps[Encoding]:
         """Each frame's tokens, [F, T, ...], with `share` of its patches in the deep layers."""
 
 
 class Geometry(Protocol):
+    rotaries: list[Rotary]
+
     def embed(self, pixels: Tensor, grid: Shape, retention: float) -> Steps[Tensor]:
         """The part that sees each frame alone, and so can serve any scene: [F, ...]."""
 
-    def looks(self, states: Sequence[Tensor], grids: Sequence[Shape]) -> Tensor:
+    def descriptors(self, states: Sequence[Tensor], grids: Sequence[Shape]) -> Tensor:
         """[N, C]: alike for tokens that show the same thing, from any view."""
 
     def __call__(
@@ -42,11 +47,6 @@ class Geometry(Protocol):
 GUIDES: dict[str, Callable[[Weights, str | None], Geometry]] = {"dinov2": DINOv2, "vggt": VGGTGuide}
 
 
-def depths(config: PreTrainedConfig) -> int:
-    """How many rows follow a token's own in its features. Each is added to an early layer."""
-    return len(getattr(config.vision_config, "deepstack_visual_indexes", ()))
-
-
 @dataclass(frozen=True)
 class Family:
     """The parts of the models that have one architecture."""
@@ -56,6 +56,16 @@ class Family:
     language: str  # the class of its language model in vLLM
     # The geometry whose features are added to the tokens. With none, a guide only steers the merge.
     fused: Callable[[PreTrainedConfig, Weights], Geometry] | None = None
+    # If its tower's deep features are added to the first layers: vLLM's module and class for that.
+    deep_language: tuple[str, str] | None = None
+
+    def deep_rows(self, config: PreTrainedConfig) -> int:
+        """How many rows follow a token's own in its features."""
+        return len(config.vision_config.deepstack_visual_indexes) if self.deep_language else 0
+
+    def row_width(self, config: PreTrainedConfig) -> int:
+        """Of a visual token, with its deep rows."""
+        return config.get_text_config().hidden_size * (1 + self.deep_rows(config))
 
     def check(self, geometry: str | None, geometry_model: str | None) -> None:
         if geometry not in (None, *GUIDES):
@@ -93,6 +103,5 @@ class Backbone:
         self.cold = can_export(weights) and getattr(self.tower, "exported", False)
 
     def compile(self, backend: object = "inductor") -> None:
-        for part in (self.tower, self.geometry):
-            for rotary in getattr(part, "rotaries", ()):
-                rotary.compile(backend)
+        for rotary in (*self.tower.rotaries, *self.geometry.rotaries):
+            rotary.compile(backend)

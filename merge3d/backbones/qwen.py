@@ -47,5 +47,11 @@ class ResizedBoxes(QwenLayout):
 
 
 QWEN2_5_VL = Family(ResizedBoxes, QwenTower, "Qwen2ForCausalLM")
-QWEN3_VL = Family(QwenLayout, Qwen3Tower, "Qwen3ForCausalLM")
-QWEN3_VL_MOE = replace(QWEN3_VL, language="Qwen3MoeForCausalLM")
+QWEN3_VL = Family(
+    QwenLayout, Qwen3Tower, "Qwen3ForCausalLM", deep_language=("qwen3_vl", "Qwen3LLMForCausalLM")
+)
+QWEN3_VL_MOE = replace(
+    QWEN3_VL,
+    language="Qwen3MoeForCausalLM",
+    deep_language=("qwen3_vl_moe", "Qwen3MoeLLMForCausalLM"),
+)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from blake3 import blake3
 
 from merge3d.capture.cameras import Camera
-from merge3d.capture.shot import DIGEST_BYTES, Shot
+from merge3d.capture.stored import DIGEST_BYTES, StoredFrame
 from merge3d.errors import BusyError, DamagedSceneError, InputError, UnknownSceneError
 
 VERSION = 2  # format 1 lacks the table of receipts, and gains it at its next write
@@ -70,26 +70,26 @@ class Archive:
             _create_tables(db)
             db.execute("INSERT INTO scene VALUES (?, ?)", (name, secrets.token_hex(16)))
 
-    def append(self, shots: Sequence[Shot], check_size: Callable[[int], None]) -> None:
+    def append(self, frames: Sequence[StoredFrame], check_size: Callable[[int], None]) -> None:
         """`check_size` gets the archive's bytes after each frame, and raises to refuse them."""
         with self.transaction(writing=True) as db:
-            for number, shot in enumerate(shots, self.header().frames):
-                camera = shot.camera and json.dumps(shot.camera._asdict())
-                frame = number, *shot.size, shot.source, shot.time, camera, shot.key
-                summary = number, shot.look, shot.voxels
-                db.execute("INSERT INTO frames VALUES (?, ?, ?, ?, ?, ?, ?)", frame)
+            for number, frame in enumerate(frames, self.header().frames):
+                camera = frame.camera and json.dumps(frame.camera._asdict())
+                facts = number, *frame.size, frame.source, frame.time, camera, frame.key
+                summary = number, frame.thumbnail, frame.voxels
+                db.execute("INSERT INTO frames VALUES (?, ?, ?, ?, ?, ?, ?)", facts)
                 db.execute("INSERT INTO summaries VALUES (?, ?, ?)", summary)
-                self.keep_files(shot)
+                self.keep_files(frame)
                 check_size(self.nbytes())
 
-    def keep_files(self, shot: Shot) -> None:
+    def keep_files(self, frame: StoredFrame) -> None:
         """Equal files are kept once. A copy that has been damaged is replaced."""
         with self.transaction(writing=True) as db:
             db.execute(
                 "INSERT INTO files VALUES (:key, :picture, :depth) ON CONFLICT (key) DO UPDATE "
                 "SET picture = :picture, depth = :depth "
                 "WHERE picture IS NOT :picture OR depth IS NOT :depth",
-                {"key": shot.key, "picture": shot.picture(), "depth": shot.depth()},
+                {"key": frame.key, "picture": frame.picture(), "depth": frame.depth()},
             )
 
     def keep_receipt(self, key: str, receipt: Receipt) -> None:
@@ -126,7 +126,7 @@ class Archive:
         with self.transaction() as db:
             return db.execute("SELECT DISTINCT width, height FROM frames").fetchall()
 
-    def shots(self, indices: Iterable[int] | None = None) -> dict[int, Shot]:
+    def frames(self, indices: Iterable[int] | None = None) -> dict[int, StoredFrame]:
         """Those frames, or all of them, in order."""
         with self.transaction() as db:
             every = range(self.header().frames)
@@ -143,20 +143,20 @@ class Archive:
             rows = cursor.execute(query, (json.dumps(wanted),)).fetchall()
         if len(rows) != len(wanted):
             raise DamagedSceneError("frames are missing from it")
-        return {row["number"]: self._shot(row) for row in rows}
+        return {row["number"]: self._frame(row) for row in rows}
 
-    def _shot(self, row: sqlite3.Row) -> Shot:
+    def _frame(self, row: sqlite3.Row) -> StoredFrame:
         try:
             camera = row["camera"] and Camera(**json.loads(row["camera"]))
         except (ValueError, TypeError):
             raise DamagedSceneError(f"frame {row['number']}'s camera cannot be read") from None
         key = row["key"]
-        return Shot(
+        return StoredFrame(
             source=row["source"],
             time=row["time"],
             size=(row["width"], row["height"]),
             key=key,
-            look=row["look"],
+            thumbnail=row["look"],
             voxels=row["voxels"],
             camera=camera,
             picture=partial(self._file, row["number"], key, "picture", key[:DIGEST_BYTES]),

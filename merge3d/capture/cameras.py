@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from merge3d.errors import InputError
+from merge3d.media.files import label
 
 FIELDS = "fx", "fy", "cx", "cy", "depth_scale", "camera_to_world"
 MILLIMETRES = 0.001
@@ -71,11 +72,6 @@ def check_count(what: str, count: int, names: list[str]) -> None:
     if count != len(names):
         fault = f"{label(count, names)} has none" if count < len(names) else "there are too many"
         raise InputError(f"{what} has {count} entries for {len(names)} frames: {fault}")
-
-
-def label(index: int, names: list[str]) -> str:
-    name = f" ({names[index]:.100})" if names[index] else ""
-    return f"frame {index + 1} of {len(names)}{name}"
 
 
 def _number(value: Any) -> float:

@@ -7,13 +7,13 @@ import re
 import warnings
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from PIL import Image
 
 from merge3d.capture.cameras import MILLIMETRES, Camera, check_count, parse_cameras
+from merge3d.capture.sent import SentFile
 from merge3d.errors import InputError, InputWarning
 from merge3d.media.files import IMAGE_SUFFIXES, PathLike, natural, scene_files
 
@@ -23,21 +23,14 @@ TUM_DEPTH_GAP, TUM_POSE_GAP = 0.04, 0.05  # seconds. Its streams are not synchro
 SEVEN_SCENES_INTRINSICS = 585, 585, 320, 240
 
 
-@dataclass(frozen=True)
-class View:
-    picture: Path
-    depth: Path | None = None
-    camera: Camera | None = None
+Sources = PathLike | Iterable[PathLike | SentFile[Path]]
 
 
-Sources = PathLike | Iterable[PathLike | View]
-
-
-def read_views(sources: Sources) -> list[View]:
+def read_files(sources: Sources) -> list[SentFile[Path]]:
     """Files as given, each capture's views, and each other folder's images."""
-    views: list[View] = []
+    views: list[SentFile[Path]] = []
     for source in [sources] if isinstance(sources, str | os.PathLike) else sources:
-        if isinstance(source, View):
+        if isinstance(source, SentFile):
             views.append(source)
             continue
         path = Path(source)
@@ -52,7 +45,7 @@ def read_views(sources: Sources) -> list[View]:
         for file in (file for view in found for file in (view.picture, view.depth) if file):
             if not file.is_file():
                 raise InputError(f"{file} does not exist")
-        views += found or map(View, scene_files(path))
+        views += found or map(SentFile, scene_files(path))
     return views
 
 
@@ -60,7 +53,7 @@ def is_capture(folder: Path) -> bool:
     return _format(folder) is not None
 
 
-def _format(folder: Path) -> Callable[[Path], Iterable[View]] | None:
+def _format(folder: Path) -> Callable[[Path], Iterable[SentFile[Path]]] | None:
     # Beside a folder's own images, color/ or frames/ alone is just another folder.
     loose = any(path.suffix.lower() in IMAGE_SUFFIXES for path in folder.glob("[!.]*"))
     marks = [
@@ -73,20 +66,20 @@ def _format(folder: Path) -> Callable[[Path], Iterable[View]] | None:
     return next((read for names, read in marks if all(any(folder.glob(n)) for n in names)), None)
 
 
-def _native(folder: Path) -> Iterable[View]:
+def _native(folder: Path) -> Iterable[SentFile[Path]]:
     pictures = scene_files(folder / "frames")
     if not (folder / "depth").is_dir():
-        return map(View, pictures)
+        return map(SentFile, pictures)
     names, depths = [path.name for path in pictures], scene_files(folder / "depth")
     cameras = parse_cameras((folder / "cameras.json").read_bytes(), names)
     by_stem = {path.stem: path for path in depths}
     if by_stem.keys() <= {path.stem for path in pictures}:
-        return map(View, pictures, [by_stem.get(path.stem) for path in pictures], cameras)
+        return map(SentFile, pictures, [by_stem.get(path.stem) for path in pictures], cameras)
     check_count(str(folder / "depth"), len(depths), names)
-    return map(View, pictures, depths, cameras)
+    return map(SentFile, pictures, depths, cameras)
 
 
-def _nerfstudio(folder: Path) -> Iterator[View]:
+def _nerfstudio(folder: Path) -> Iterator[SentFile[Path]]:
     """Its cameras look along -z with y up, and its pixel centres lie at halves."""
     shared, frames = json.loads((folder / "transforms.json").read_bytes()), {}
     for frame in shared["frames"]:
@@ -97,12 +90,12 @@ def _nerfstudio(folder: Path) -> Iterator[View]:
     for path in sorted(frames, key=lambda path: (path.parent, natural(path))):
         frame = frames[path]
         if bent or not (depth := frame.get("depth_file_path", frame.get("depth_path"))):
-            yield View(path)
+            yield SentFile(path)
             continue
         width, height = _size(path)
         across, down = width / frame.get("w", width), height / frame.get("h", height)
         fx = frame.get("fl_x") or width / across / 2 / math.tan(frame["camera_angle_x"] / 2)
-        yield View(
+        yield SentFile(
             path,
             folder / depth.replace("\\", "/"),
             Camera(
@@ -116,11 +109,11 @@ def _nerfstudio(folder: Path) -> Iterator[View]:
         )
 
 
-def _scannet(folder: Path) -> Iterator[View]:
+def _scannet(folder: Path) -> Iterator[SentFile[Path]]:
     """What its Python reader exports. A lost pose is a matrix of -inf."""
     pictures = scene_files(folder / "color")
     if not ((folder / "depth").is_dir() and (folder / "pose").is_dir()):
-        yield from map(View, pictures)
+        yield from map(SentFile, pictures)
         return
     fx, fy, cx, cy = _intrinsics(_numbers(folder / "intrinsic" / "intrinsic_color.txt"))
     width, height = _size(pictures[0])
@@ -129,25 +122,27 @@ def _scannet(folder: Path) -> Iterator[View]:
         fx, fy, cx, cy = fx * across, fy * down, (cx + 0.5) * across - 0.5, (cy + 0.5) * down - 0.5
     for path in pictures:
         camera = Camera(fx, fy, cx, cy, MILLIMETRES, _matrix(folder / "pose" / f"{path.stem}.txt"))
-        yield View(path, _first([folder / "depth" / f"{path.stem}.png"]), camera)
+        yield SentFile(path, _first([folder / "depth" / f"{path.stem}.png"]), camera)
 
 
-def _seven_scenes(folder: Path) -> Iterator[View]:
+def _seven_scenes(folder: Path) -> Iterator[SentFile[Path]]:
     """frame-N.color.png, .depth.png and .pose.txt, as in 3DMatch and ScanNet's C++ export."""
     fx, fy, cx, cy = _stated_intrinsics(folder) or SEVEN_SCENES_INTRINSICS
     for path in sorted(folder.glob("[!.]*.color.*"), key=natural):
         stem = path.name.partition(".color.")[0]
         camera = Camera(fx, fy, cx, cy, MILLIMETRES, _matrix(folder / f"{stem}.pose.txt"))
-        yield View(path, _first(folder / f"{stem}.depth.{end}" for end in ("png", "pgm")), camera)
+        yield SentFile(
+            path, _first(folder / f"{stem}.depth.{end}" for end in ("png", "pgm")), camera
+        )
 
 
-def _tum(folder: Path) -> Iterator[View]:
+def _tum(folder: Path) -> Iterator[SentFile[Path]]:
     pictures, depths, poses = (_log(folder / f"{n}.txt") for n in ("rgb", "depth", "groundtruth"))
     fx, fy, cx, cy = _stated_intrinsics(folder) or TUM_INTRINSICS
     for time, (name,) in pictures:
         depth, pose = _nearest(depths, time, TUM_DEPTH_GAP), _nearest(poses, time, TUM_POSE_GAP)
         camera = Camera(fx, fy, cx, cy, TUM_SCALE, _pose(*map(float, pose)) if pose else None)
-        yield View(folder / name, folder / depth[0] if depth else None, camera)
+        yield SentFile(folder / name, folder / depth[0] if depth else None, camera)
 
 
 def _log(path: Path) -> list[tuple[float, list[str]]]:

@@ -1,29 +1,22 @@
 """Which frames of a long capture the model sees. The time is linear in their number."""
 
 from collections.abc import Sequence
-from typing import Protocol
 
 import numpy as np
 from PIL import Image
 
+from merge3d.capture.stored import StoredFrame
 from merge3d.media.files import evenly_spaced
 
 DEFAULT_COUNT = 32
 VOXEL = 0.2  # metres
-LOOK = 16, 12  # pixels of a thumbnail, in which noise and a trembling hand hardly show
+THUMBNAIL = 16, 12  # pixels of a thumbnail, in which noise and a trembling hand hardly show
 STEP, LEAST_STEP = 14.0, 0.3  # mean differences between thumbnails, of 255
 SEEN_AGAIN = 0.02  # what a voxel is worth, each further time
 
 
-class Summary(Protocol):
-    @property
-    def look(self) -> bytes: ...
-    @property
-    def voxels(self) -> bytes: ...
-
-
-def look_of(image: Image.Image) -> bytes:
-    return image.resize(LOOK, Image.Resampling.BOX, reducing_gap=2).tobytes()
+def thumbnail_of(image: Image.Image) -> bytes:
+    return image.resize(THUMBNAIL, Image.Resampling.BOX, reducing_gap=2).tobytes()
 
 
 def voxels_of(cloud: np.ndarray) -> bytes:
@@ -38,18 +31,18 @@ def shown_count(frames: int, asked: int | None, max_frames: int) -> int:
     )
 
 
-def choose(frames: Sequence[Summary], count: int) -> list[int]:
+def choose(frames: Sequence[StoredFrame], count: int) -> list[int]:
     """Ascending. Frames with no depth or pose get their share of what changes."""
     if count >= len(frames):
         return list(range(len(frames)))
-    looks = np.frombuffer(b"".join(frame.look for frame in frames), np.uint8)
-    looks = looks.reshape(len(frames), -1).astype(np.int16)
+    thumbnails = np.frombuffer(b"".join(frame.thumbnail for frame in frames), np.uint8)
+    thumbnails = thumbnails.reshape(len(frames), -1).astype(np.int16)
     measured = np.array([bool(frame.voxels) for frame in frames])
     placed, lost = np.flatnonzero(measured), np.flatnonzero(~measured)
-    blind = round(count * (~measured[_steps(looks, STEP)]).mean()) if len(lost) else 0
+    blind = round(count * (~measured[_steps(thumbnails, STEP)]).mean()) if len(lost) else 0
     blind = min(max(blind, count - len(placed)), len(lost))
     covering = _cover([frames[index].voxels for index in placed], count - blind)
-    return sorted([*placed[covering].tolist(), *lost[_spread(looks[lost], blind)].tolist()])
+    return sorted([*placed[covering].tolist(), *lost[_spread(thumbnails[lost], blind)].tolist()])
 
 
 def _cover(voxels: list[bytes], count: int) -> list[int]:
@@ -71,21 +64,21 @@ def _cover(voxels: list[bytes], count: int) -> list[int]:
     return chosen
 
 
-def _spread(looks: np.ndarray, count: int) -> list[int]:
+def _spread(thumbnails: np.ndarray, count: int) -> list[int]:
     """Evenly over the steps by which the view changes, so that standing still counts once."""
     step = STEP
-    while len(steps := _steps(looks, step)) < count and step > LEAST_STEP:
+    while len(steps := _steps(thumbnails, step)) < count and step > LEAST_STEP:
         step *= 0.8
     if count == 1:
         return [steps[len(steps) // 2]]
-    repeats = sorted(set(range(len(looks))) - set(steps))
+    repeats = sorted(set(range(len(thumbnails))) - set(steps))
     return evenly_spaced(steps, count) + evenly_spaced(repeats, max(count - len(steps), 0))
 
 
-def _steps(looks: np.ndarray, step: float) -> list[int]:
+def _steps(thumbnails: np.ndarray, step: float) -> list[int]:
     """The frames that differ by `step` from the last such one."""
-    steps, least = [0][: len(looks)], step * looks.shape[1]
-    for index in range(1, len(looks)):
-        if np.abs(looks[index] - looks[steps[-1]]).sum() >= least:
+    steps, least = [0][: len(thumbnails)], step * thumbnails.shape[1]
+    for index in range(1, len(thumbnails)):
+        if np.abs(thumbnails[index] - thumbnails[steps[-1]]).sum() >= least:
             steps.append(index)
     return steps

@@ -11,6 +11,7 @@ from transformers.image_utils import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from merge3d.layers.attention import IMPLEMENTATION
 from merge3d.layers.encoding import Encoding, normalise, pool_patches
 from merge3d.layers.export import fastest_runner
+from merge3d.layers.rotary import Rotary
 from merge3d.layers.stack import Stack
 from merge3d.layers.steps import Steps
 from merge3d.layers.weights import Weights
@@ -30,6 +31,7 @@ class DINOv2:
         self.model.to(weights.device).requires_grad_(False)
         layers = list(self.model.encoder.layer)
         self._stack = Stack(layers, special=1, runner=fastest_runner(weights))
+        self.rotaries: list[Rotary] = []
         self._width = self.model.config.hidden_size
 
     def embed(self, pixels: Tensor, grid: Shape, retention: float) -> Steps[Tensor]:
@@ -43,7 +45,7 @@ class DINOv2:
         state = torch.cat([self.model.layernorm(out.features), out.key, out.score[..., None]], -1)
         return pool_patches(state[:, 1:], unit * grid[1], unit)
 
-    def looks(self, states: Sequence[Tensor], grids: Sequence[Shape]) -> Tensor:
+    def descriptors(self, states: Sequence[Tensor], grids: Sequence[Shape]) -> Tensor:
         return torch.cat([state[:, : self._width] for state in states])
 
     def __call__(

@@ -80,7 +80,7 @@ class FusedVGGT(VGGT):
         self._ready(self.projector)
         self.reference = parts.reference
 
-    def looks(self, states: Sequence[Tensor], grids: Sequence[Shape]) -> Tensor:
+    def descriptors(self, states: Sequence[Tensor], grids: Sequence[Shape]) -> Tensor:
         return pool_patches(torch.stack(list(states)), COLUMNS, 2).flatten(0, 1)
 
     def __call__(
@@ -108,14 +108,14 @@ class VGGTGuide(VGGT):
         view.copy_(F.interpolate(pixels.float(), view.shape[2:], mode="bicubic", antialias=True))
         return super().embed(square, grid, retention)
 
-    def looks(self, states: Sequence[Tensor], grids: Sequence[Shape]) -> Tensor:
+    def descriptors(self, states: Sequence[Tensor], grids: Sequence[Shape]) -> Tensor:
         return torch.cat(list(map(_tokens, states, grids)))
 
     def __call__(
         self, states: Sequence[Tensor], grids: Sequence[Shape], retention: float, scored: bool
     ) -> Steps[Encoding]:
         out = yield from self.aggregator(torch.stack(list(states)), COLUMNS, 0, retention, scored)
-        return out.map(lambda x: self.looks(x.unbind(), grids))
+        return out.map(lambda x: self.descriptors(x.unbind(), grids))
 
 
 def _window(grid: Shape) -> list[slice]:

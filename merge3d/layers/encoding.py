@@ -1,7 +1,7 @@
 """What goes into an encoder, and what comes out."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -10,20 +10,27 @@ from torch.nn import functional as F
 
 
 @dataclass(frozen=True)
-class Encoding:
-    """One encoder's view of some tokens. Score and key come from its last block in use."""
-
-    features: Tensor  # [..., D]
-    key: Tensor  # [..., head width]: the attention key, averaged over heads
-    score: Tensor | None  # [...]: the attention received, averaged over heads and queries
+class Tensors:
+    """A record whose fields are tensors, or None."""
 
     @property
     def nbytes(self) -> int:
         return sum(x.nbytes for x in vars(self).values() if x is not None)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Self:
-        score = None if self.score is None else change(self.score)
-        return type(self)(change(self.features), change(self.key), score)
+        return replace(self, **{k: change(x) for k, x in vars(self).items() if x is not None})
+
+    def to(self, device: torch.device | str) -> Self:
+        return self.map(lambda x: x.to(device))
+
+
+@dataclass(frozen=True)
+class Encoding(Tensors):
+    """One encoder's view of some tokens. Score and key come from its last block in use."""
+
+    features: Tensor  # [..., D]
+    key: Tensor  # [..., head width]: the attention key, averaged over heads
+    score: Tensor | None  # [...]: the attention received, averaged over heads and queries
 
 
 def to_device(x: Tensor, device: torch.device) -> Tensor:

@@ -71,6 +71,12 @@ def scene_files(paths: PathLike | Iterable[PathLike]) -> list[Path]:
     return files
 
 
+def label(index: int, names: list[str]) -> str:
+    """How an error names one of a request's files."""
+    name = f" ({names[index]:.100})" if names[index] else ""
+    return f"frame {index + 1} of {len(names)}{name}"
+
+
 def evenly_spaced(items: Sequence[T], count: int) -> list[T]:
     """At most `count` items from first to last, at the truncated indices that VG-LLM samples."""
     if len(items) <= count:

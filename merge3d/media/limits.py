@@ -2,6 +2,10 @@
 
 from pydantic import BaseModel, Field
 
+from merge3d.errors import InputError
+
+LONG_CAPTURE_PIXELS = 3_000_000  # what each frame beyond `max_frames` adds to a request's limit
+
 
 class Limits(BaseModel):
     max_frames: int = Field(default=64, gt=0, description="Frames that the model sees at once.")
@@ -16,3 +20,13 @@ class Limits(BaseModel):
     def most_frames(self) -> int:
         """Of a capture, which may always be as long as what the model sees."""
         return max(self.max_frames, self.max_scene_frames)
+
+    def check_pixels(self, pixels: int, frames: int) -> None:
+        limit = self.max_request_pixels + max(0, frames - self.max_frames) * LONG_CAPTURE_PIXELS
+        if pixels > limit:
+            raise InputError(f"the frames hold {pixels:,} pixels together; the limit is {limit:,}")
+
+
+def check_frames(count: int, most: int) -> None:
+    if count > most:
+        raise InputError(f"the request has {count} frames or more; the limit is {most}")

@@ -21,8 +21,8 @@ def complete(points: Tensor, grids: list[Shape], keys: Tensor) -> Tensor:
             cells = torch.cartesian_prod(*map(torch.arange, grid)).float()
             frame[hole] = frame[~hole][nearest(cells[hole], cells[~hole])]
     if (lost := points[:, 0].isnan()).any():
-        looks = unit(keys - keys.mean(0)).cpu()
-        points[lost] = points[~lost][nearest(looks[lost], looks[~lost])]
+        directions = unit(keys - keys.mean(0)).cpu()
+        points[lost] = points[~lost][nearest(directions[lost], directions[~lost])]
     return points.to(keys.device)
 
 

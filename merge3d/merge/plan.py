@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from merge3d.layers.encoding import Tensors
 from merge3d.layers.groups import Groups
 from merge3d.layers.similarity import block_rows
 
@@ -14,7 +15,7 @@ GAIN = 0.15  # a blend of n tokens lies n ** GAIN times as far from the scene's 
 
 
 @dataclass(frozen=True)
-class Plan:
+class Plan(Tensors):
     kept: Tensor  # [K], ascending: the tokens whose places and positions remain
     assignment: Tensor  # [N]: each token's index into `kept`, or -1 if it is dropped
     weight: Tensor | None = None  # [N]: if given, groups are blended, not target + mean of the rest
@@ -32,9 +33,6 @@ class Plan:
     def identity(cls, total: int, device: torch.device | None = None) -> Self:
         every = torch.arange(total, device=device)
         return cls(every, every)
-
-    def to(self, device: str) -> Self:
-        return type(self)(**{k: x.to(device) for k, x in vars(self).items() if x is not None})
 
     def apply(self, features: Tensor) -> Tensor:
         """[N, D] to [K, D]."""

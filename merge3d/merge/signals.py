@@ -1,14 +1,14 @@
 """What the encoders tell the merge about each token."""
 
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass
 
-import torch
 from torch import Tensor
+
+from merge3d.layers.encoding import Tensors
 
 
 @dataclass(frozen=True)
-class Signals:
+class Signals(Tensors):
     """A scene's N tokens, in the order frame, row, column."""
 
     fused: Tensor  # [N, D]: what the language model reads
@@ -20,14 +20,7 @@ class Signals:
     places: Tensor | None = None  # [N, 3] in metres. If measured, they stand for `features_3d`
     shares: Tensor | None = None  # [N]: of its frame's patches, what the tower saw, if not all
 
-    @property
-    def nbytes(self) -> int:
-        return sum(x.nbytes for x in vars(self).values() if x is not None)
-
     def holds(self, geometry: bool, scores: bool) -> bool:
         return (self.features_3d.numel() > 0 or not geometry) and (
             self.score_3d is not None or not scores
         )
-
-    def to(self, device: torch.device | str) -> Self:
-        return replace(self, **{k: x.to(device) for k, x in vars(self).items() if x is not None})

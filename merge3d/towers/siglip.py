@@ -12,6 +12,7 @@ from merge3d.layers.attention import IMPLEMENTATION
 from merge3d.layers.encoding import Encoding, normalise, pool_patches
 from merge3d.layers.export import fastest_runner
 from merge3d.layers.linear import dot_rows, pack_linears
+from merge3d.layers.rotary import Rotary
 from merge3d.layers.stack import Stack
 from merge3d.layers.steps import Steps
 from merge3d.layers.weights import Weights
@@ -26,6 +27,7 @@ class SigLIP:
         self.model = weights.build(lambda: SmolVLMVisionTransformer(vision), "model.vision_model.")
         self.connector = weights.build(lambda: SmolVLMConnector(config), "model.connector.")
         pack_linears(self.connector)
+        self.rotaries: list[Rotary] = []
         self._stack = Stack(list(self.model.encoder.layers), None, runner=fastest_runner(weights))
 
         # transformers works out the positions in every call, and waits for the GPU as it does.

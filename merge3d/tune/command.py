@@ -21,7 +21,7 @@ from merge3d.markdown import table
 from merge3d.merge.tuned import Merger
 from merge3d.scene import Frame, Scene
 from merge3d.tune.footage import Clip, ExhaustedError, clips_of
-from merge3d.tune.language import Language
+from merge3d.tune.language_model import LanguageModel
 from merge3d.tune.training import CHECKS, Example, Trainer
 
 HOLDING, GATHERING = 0.07, 0.52  # the shares of the time by which each has ended
@@ -31,7 +31,7 @@ CHECKING, ROUNDS = 0.05, 5  # the share of training that further checks may take
 SLACK = 1.05  # how much worse one setting may get, if the mean gets better
 
 
-class Clock:
+class TimeBudget:
     """Shows progress. The first Ctrl-C or SIGTERM ends the time early, and the second at once."""
 
     def __init__(self, minutes: float) -> None:
@@ -66,20 +66,20 @@ def tune(args: Namespace) -> None:
     training, held = clips_of(
         args.folder, encoder, args.frames or (4 if device.type == "cpu" else 16)
     )
-    language = Language(model, layout, device, default_dtype(device))
+    language = LanguageModel(model, layout, device, default_dtype(device))
     torch.manual_seed(0)
     merger = Merger(language.width, model, fingerprint(read_checkpoint(model)))
-    trainer, clock = Trainer(encoder, language, merger), Clock(args.minutes)
+    trainer, budget = Trainer(encoder, language, merger), TimeBudget(args.minutes)
 
-    with clock.bar:
-        kept = _gather(trainer, ((s, True) for s in _scenes(held)), clock, HOLDING)
-        start, before = clock.share("Checking"), trainer.check(kept, tuned=False)
-        checking = clock.share() - start
-        examples = _gather(trainer, _varied(_scenes(training), layout.scene), clock, GATHERING)
-        clock.catch_signals()
+    with budget.bar:
+        kept = _gather(trainer, ((s, True) for s in _scenes(held)), budget, HOLDING)
+        start, before = budget.share("Checking"), trainer.check(kept, tuned=False)
+        checking = budget.share() - start
+        examples = _gather(trainer, _varied(_scenes(training), layout.scene), budget, GATHERING)
+        budget.catch_signals()
         best, after = None, before
-        for _ in _train(trainer, examples, clock, checking):
-            clock.share("Checking")
+        for _ in _train(trainer, examples, budget, checking):
+            budget.share("Checking")
             after = trainer.check(kept)
             ratios = [new / max(old, 1e-9) for new, old in zip(after, before, strict=True)]
             if max(ratios) <= SLACK and fmean(ratios) < (best[0] if best else 1):
@@ -123,13 +123,13 @@ def _varied(
 
 
 def _gather(
-    trainer: Trainer, scenes: Iterator[tuple[Scene, bool]], clock: Clock, until: float
+    trainer: Trainer, scenes: Iterator[tuple[Scene, bool]], budget: TimeBudget, until: float
 ) -> list[Example]:
     examples: list[Example] = []
     for scene, fast in scenes:
         examples.append(trainer.example(scene, fast))
         full = sum(example.nbytes for example in examples) > until * EXAMPLE_BYTES
-        if clock.share(f"Asking the teacher, scene {len(examples) + 1}") > until or full:
+        if budget.share(f"Asking the teacher, scene {len(examples) + 1}") > until or full:
             break
     if not examples:
         raise InputError("too few of the scenes could be read")
@@ -137,16 +137,16 @@ def _gather(
 
 
 def _train(
-    trainer: Trainer, examples: list[Example], clock: Clock, checking: float
+    trainer: Trainer, examples: list[Example], budget: TimeBudget, checking: float
 ) -> Iterator[None]:
     """Yields whenever it is time for a check, which takes the share `checking` of all the time."""
-    start, shuffle, done = clock.share(), random.Random(0).sample, 1
+    start, shuffle, done = budget.share(), random.Random(0).sample, 1
     span = max(1 - checking - start, 1e-9)
     rounds = min(ROUNDS, 1 + int(CHECKING * span / max(checking, 1e-9)))
     queue = [example for _ in range(EPOCHS) for example in shuffle(examples, len(examples))]
     for step, example in enumerate(queue):
-        spent = (clock.share(f"Training, step {step + 1}") - start) / span
-        if (progress := max(spent, step / len(queue))) >= 1 or clock.stopped.is_set():
+        spent = (budget.share(f"Training, step {step + 1}") - start) / span
+        if (progress := max(spent, step / len(queue))) >= 1 or budget.stopped.is_set():
             if not step:
                 return
             break

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from pathlib import Path
 
-from merge3d.capture.formats import View, is_capture, read_views
+from merge3d.capture.formats import is_capture, read_files
+from merge3d.capture.sent import SentFile
 from merge3d.encoder import Encoder
 from merge3d.errors import InputError
 from merge3d.media.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, natural
@@ -51,16 +52,16 @@ class ExhaustedError(Exception):
     """A video was too short for this scene."""
 
 
-def _sources(folder: Path) -> Iterator[list[View] | Path]:
+def _sources(folder: Path) -> Iterator[list[SentFile[Path]] | Path]:
     """Each capture's or folder's views, and each video."""
     entries = sorted((path for path in folder.iterdir() if path.name[0] != "."), key=natural)
     if is_capture(folder):
-        yield read_views(folder)
+        yield read_files(folder)
         return
     if any(path.suffix.lower() in IMAGE_SUFFIXES for path in entries):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "skipped .* as not images")  # those are read below
-            views = read_views(folder)
+            views = read_files(folder)
         yield views
     for path in entries:
         if path.is_dir():

@@ -2,7 +2,7 @@
 
 import math
 import random
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import fmean
 
 import torch
@@ -14,7 +14,7 @@ from merge3d.merge.signals import Signals
 from merge3d.merge.tuned import Merger
 from merge3d.options import TUNED, Options
 from merge3d.scene import Scene
-from merge3d.tune.language import Language, Lesson
+from merge3d.tune.language_model import LanguageModel, Lesson
 from merge3d.tune.questions import BRIEF, QUESTIONS
 
 FAST = 0.375  # the `encoder_retention` whose loss is repaired
@@ -48,7 +48,7 @@ class Example:
 
 
 class Trainer:
-    def __init__(self, encoder: Encoder, language: Language, merger: Merger) -> None:
+    def __init__(self, encoder: Encoder, language: LanguageModel, merger: Merger) -> None:
         self._encoder, self._language, self._random = encoder, language, random.Random(0)
         self.merger, self._steps = merger.to(language.device), 0
         wide = TUNED_WIDTH / len(merger.notice)
@@ -64,8 +64,7 @@ class Trainer:
         for budget in (1, FAST) if fast else (1,):
             found = self._encoder.signals(scene, Options(retention=0.5, encoder_retention=budget))
             # Gradients cannot pass by tensors that were made in inference mode.
-            copies = {k: x.to("cpu", copy=True) for k, x in vars(found).items() if x is not None}
-            signals[budget] = replace(found, **copies)
+            signals[budget] = found.map(lambda x: x.to("cpu", copy=True))
         whole = Merged(signals[1].fused, Plan.identity(scene.tokens))
         brief = ASKED - 2 if len(scene.views) == 1 else 1
         questions = self._random.sample(QUESTIONS, ASKED - brief) + self._random.sample(

@@ -1,4 +1,4 @@
-"""The vLLM plugin. Each folder is a process: `api`, then `encoding`, then vLLM's `engine`."""
+"""The vLLM plugin. A request passes `api`, `prompting`, `encoding` and vLLM's `engine`."""
 
 import logging
 import os
@@ -12,19 +12,12 @@ BLOCKTIME = "MERGE3D_KMP_BLOCKTIME"  # a variable that keeps a copy of KMP_BLOCK
 
 def register() -> None:
     """vLLM calls this in each of its processes, whatever model it serves."""
-    from vllm import ModelRegistry
-    from vllm.model_executor.models.config import MODELS_CONFIG_MAP
-    from vllm.renderers.registry import RENDERER_REGISTRY
-    from vllm.tokenizers.registry import TokenizerRegistry
-
+    from merge3d_server.adapters.engine import register_model, share_rows
     from merge3d_server.engine.config import SceneConfig
-    from merge3d_server.engine.item import share_rows
     from merge3d_server.watchdog import end_with_parent
 
-    ModelRegistry.register_model(ARCHITECTURE, "merge3d_server.engine.model:SceneModel")
-    MODELS_CONFIG_MAP[ARCHITECTURE] = SceneConfig
-    RENDERER_REGISTRY.register(MODE, "merge3d_server.api.renderer", "SceneRenderer")
-    TokenizerRegistry.register(MODE, "vllm.tokenizers.hf", "CachedHfTokenizer")
+    renderer = "merge3d_server.prompting.renderer", "SceneRenderer"
+    register_model("merge3d_server.engine.model:SceneModel", SceneConfig, renderer)
     share_rows()
     if SERVING in os.environ:
         end_with_parent()

@@ -1,6 +1,7 @@
 """glibc's allocator, set so that memory is reused quickly and still levels off."""
 
 import ctypes
+import gc
 import os
 
 _LIBC = ctypes.CDLL(None)
@@ -22,4 +23,5 @@ def share_one_heap() -> None:
 
 
 def release_freed_memory() -> None:
+    gc.collect()  # an exception's frames hold on to what they read
     _LIBC.malloc_trim(0)

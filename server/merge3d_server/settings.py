@@ -1,14 +1,16 @@
 """The operator's settings. Each is a flag of `merge3d serve`."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, Field
 
-from merge3d.backbones.layout import FRAME_TOKENS
+from merge3d.backbones.layout import FRAME_TOKENS, Layout
+from merge3d.errors import InputError
 from merge3d.media.limits import Limits
-from merge3d.options import Options
+from merge3d.options import TUNED, Options
 
 MB = 2**20
 _DATA = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share")
@@ -52,6 +54,16 @@ class Settings(Limits):
     max_frame_tokens: int = Field(
         default=FRAME_TOKENS, gt=0, description="Visual tokens of one frame, on Qwen's models."
     )
+
+    def options(self, given: Mapping[str, Any], layout: Layout) -> Options:
+        """A request's options over the server's defaults."""
+        options = Options.parse(self.defaults.model_dump() | dict(given))
+        layout.check(options.fit)
+        if options.method == TUNED and not self.merger:
+            raise InputError(f"the method {TUNED} needs a server that was started with --merger")
+        if (options.keyframes or 0) > self.max_frames:
+            raise InputError(f"keyframes must be 1 to {self.max_frames}, not {options.keyframes}")
+        return options
 
     def parts(self) -> dict[str, Any]:
         """What a backbone is built with."""

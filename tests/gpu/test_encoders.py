@@ -10,7 +10,7 @@ from merge3d.encoder import Encoder
 from merge3d.layers.attention import biased_by_a_channel
 from merge3d.merge.methods import decide
 from merge3d.options import METHODS, Options
-from merge3d.rehearsal import rehearse
+from merge3d.warmup import warm_up
 from tests.library.test_methods import random_signals
 from tests.support.calls import A, B, C
 
@@ -30,6 +30,7 @@ def test_the_count_sees_waits_and_masks():
     assert masked["masked attentions"] == masked["operators"] == 1
 
 
+@pytest.mark.heavy
 def test_no_encoder_waits_for_the_gpu_or_masks_its_attention():
     for backbone in launches.backbones().values():
         for share in (1, 0.375):
@@ -47,6 +48,7 @@ def test_no_merge_waits_for_the_gpu(method):
 
 
 @pytest.mark.parametrize("backend", ["counted", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.heavy
 def test_compiled_encoders_give_the_same_tokens_and_never_compile_again(
     tiny_path, backend, monkeypatch
 ):
@@ -56,7 +58,7 @@ def test_compiled_encoders_give_the_same_tokens_and_never_compile_again(
     torch._dynamo.reset()
     counter = CompileCounter()
     compiled.backbone.compile(counter if backend == "counted" else backend)
-    rehearse(compiled.backbone, 4)
+    warm_up(compiled.backbone, 4)
     rehearsed = counter.frame_count
     for frames in ([A], [A, B, C]):
         torch.testing.assert_close(compiled(frames).tokens, eager(frames).tokens, atol=2e-3, rtol=0)

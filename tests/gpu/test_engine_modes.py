@@ -13,6 +13,7 @@ from tests.support.calls import chat, user
 from tests.support.engines import MODES, engine, possible
 from tests.support.parity import FIRST, SIXTEEN_BIT_LIMIT, check, check_together, first_token_error
 
+pytestmark = pytest.mark.server
 V2 = "V2 runner, async scheduling"
 
 

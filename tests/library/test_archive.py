@@ -13,8 +13,8 @@ import pytest
 from merge3d.capture.archive import VERSION, Archive, Receipt
 from merge3d.capture.keyframes import choose
 from merge3d.errors import DamagedSceneError, InputError
-from merge3d_server.api.store import SceneStore
 from merge3d_server.settings import Settings
+from merge3d_server.store import SceneStore
 
 STORED = Path(__file__).parents[1] / "stored"
 WRITER = """
@@ -22,10 +22,9 @@ import os, resource, signal, sys
 from dataclasses import replace
 from pathlib import Path
 from merge3d.capture.archive import Archive
-from merge3d_server.api.store import SceneStore
-from merge3d_server.settings import Settings
+from merge3d.capture.folder import SceneFolder
 source, fault = Archive(Path(sys.argv[1])), sys.argv[2]
-shot = replace(source.shots([0])[0], depth=bytes)
+shot = replace(source.frames([0])[0], depth=bytes)
 def picture(count=[0]):
     count[0] += 1
     if fault == "kill" and count[0] == 9:
@@ -35,7 +34,9 @@ if fault == "full":
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**21, 2**21))
 shots = [replace(shot, key=bytes([n]), picture=picture) for n in range(10)]
 if len(sys.argv) > 3:
-    SceneStore(Settings(scene_dir=sys.argv[3])).add("new", shots)
+    with SceneFolder(Path(sys.argv[3])).new_file() as file:
+        Archive(file).create("new")
+        Archive(file).append(shots, lambda nbytes: None)
 source.append(shots, lambda nbytes: None)
 """
 
@@ -47,7 +48,7 @@ def copy(tmp_path):
 
 def contents(path):
     archive = Archive(path)
-    shots = archive.shots(range(archive.header().frames)).values()
+    shots = archive.frames(range(archive.header().frames)).values()
     return archive.header(), [(shot, shot.picture(), shot.depth()) for shot in shots]
 
 
@@ -63,7 +64,7 @@ def test_every_format_opens_whole(tmp_path, version):
         *(("0.png", None), ("1.png", None), ("walk.mp4", 0), ("walk.mp4", 0.04))
     ]
     assert all(picture.startswith(b"\x89PNG") for _, picture, _ in frames)
-    assert shots[0].measured().cloud()[..., 2].min() == pytest.approx(-3, abs=0.05)
+    assert shots[0].read_depth().cloud()[..., 2].min() == pytest.approx(-3, abs=0.05)
     assert shots[1].camera.pose is None and frames[1][2] and len(choose(shots, 3)) == 3
 
 

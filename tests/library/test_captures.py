@@ -14,13 +14,13 @@ from PIL import Image
 from merge3d.capture import keyframes
 from merge3d.capture.cameras import parse_cameras
 from merge3d.capture.depth import Depth
-from merge3d.capture.formats import read_views
+from merge3d.capture.formats import read_files
+from merge3d.capture.loader import Loader
 from merge3d.capture.locate import locate_box, locate_box_3d, locate_pixel
-from merge3d.capture.reading import take_shots
+from merge3d.capture.sent import SentFile
 from merge3d.encoder import Encoder
 from merge3d.errors import InputError, InputWarning
 from merge3d.media.limits import Limits
-from merge3d.media.reader import File, Reader
 from merge3d.options import Options
 from tests.support import captures, media_files
 from tests.support.calls import Tally, picture
@@ -51,13 +51,13 @@ def test_formats_own_defaults_and_lost_poses(tmp_path):
     ):
         write(folder := tmp_path / write.__name__, views())
         (folder / "camera-intrinsics.txt").unlink()
-        camera = read_views(folder)[0].camera
+        camera = read_files(folder)[0].camera
         assert (camera.fx, camera.cx, camera.depth_scale) == wanted
     (tmp_path / "tum/groundtruth.txt").unlink()
-    assert [view.camera.pose for view in read_views(tmp_path / "tum")] == [None] * 3
+    assert [view.camera.pose for view in read_files(tmp_path / "tum")] == [None] * 3
     (tmp_path / "transforms.json").write_text("{}")
     with pytest.raises(InputError, match="'frames' is missing"):
-        read_views(tmp_path)
+        read_files(tmp_path)
 
 
 def test_a_lost_pose_and_holes_still_count_as_views(smol_encoder, tmp_path):
@@ -140,13 +140,13 @@ def test_a_pixel_is_located_within_2_cm(size, shrink):
 
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_depth_goes_with_a_photos_stored_pixels(tiny_encoder, orientation):
-    shot, reader = views()[0], Reader(tiny_encoder.backbone.layout, Limits(), 0)
+    shot, loader = views()[0], Loader(tiny_encoder.backbone.layout, Limits(), 0)
     stored = media_files.STORED.get(orientation)
     depth = depth_image(shot).transpose(stored) if stored is not None else depth_image(shot)
-    photo = File(io.BytesIO(media_files.oriented(shot.image, orientation, "PNG")))
+    photo = io.BytesIO(media_files.oriented(shot.image, orientation, "PNG"))
     (camera,) = parse_cameras(cameras([shot]), [""])
-    ((taken,),) = take_shots(reader, [photo], [(io.BytesIO(encode(depth)), camera)])
-    measured, (y, x) = taken.measured(), np.indices((120, 160)) + 0.5
+    (taken,) = loader.to_store([SentFile(photo, io.BytesIO(encode(depth)), camera)])
+    measured, (y, x) = taken.read_depth(), np.indices((120, 160)) + 0.5
     assert np.abs(measured.at(*measured.pixels(x / 160, y / 120)) - shot.depth).max() < 1e-3
 
 
@@ -180,11 +180,11 @@ def test_a_3d_box_keeps_its_corners(angles):
 
 
 def summary(seed, cells=(), noise=0):
-    look = np.frombuffer(keyframes.look_of(picture(seed)), np.uint8) + np.random.default_rng(
+    look = np.frombuffer(keyframes.thumbnail_of(picture(seed)), np.uint8) + np.random.default_rng(
         noise
     ).integers(-2, 3, 576)
     voxels = np.array(cells, "<i8").tobytes()
-    return SimpleNamespace(look=look.clip(0, 255).astype(np.uint8).tobytes(), voxels=voxels)
+    return SimpleNamespace(thumbnail=look.clip(0, 255).astype(np.uint8).tobytes(), voxels=voxels)
 
 
 def test_keyframes_cover_the_space():
@@ -220,10 +220,10 @@ def test_the_library_thins_a_long_folder_but_not_a_list(tiny_encoder, tmp_path):
 def test_a_subfolder_does_not_replace_a_folders_own_images(tmp_path, name):
     (tmp_path / name).mkdir()
     picture(0).save(inner := tmp_path / name / "a.png")
-    assert [view.picture for view in read_views(tmp_path)] == [inner]
+    assert [view.picture for view in read_files(tmp_path)] == [inner]
     picture(1).save(own := tmp_path / "b.png")
     with pytest.warns(InputWarning, match=name):
-        assert [view.picture for view in read_views(tmp_path)] == [own]
+        assert [view.picture for view in read_files(tmp_path)] == [own]
 
 
 def test_depth_saved_by_numpy_equals_its_png():

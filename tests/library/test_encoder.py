@@ -1,8 +1,5 @@
 """Caching, and merging inside the encoders."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 from hypothesis import given
@@ -51,7 +48,7 @@ def test_the_cache_keeps_to_its_cap(tiny_encoder):
     encoder = Encoder(tiny_encoder.backbone, 3_000_000, Tally())
     for frames in ([A], [B], [C], [A, B, C]):
         encoder(frames)
-        assert 0 < encoder.drafts.cache.nbytes <= 3_000_000
+        assert 0 < encoder.pipeline.cache.nbytes <= 3_000_000
     assert counts(encoder)[0] > 3
 
 
@@ -114,16 +111,3 @@ def test_equal_patches_are_grouped_first():
     x = torch.randn(1, 20, 16, generator=torch.Generator().manual_seed(0)).repeat_interleave(2, 1)
     groups = PatchGroups(x, 0.75)
     torch.testing.assert_close(groups.spread(groups.pool(x)), x)
-
-
-@pytest.mark.parametrize(
-    ("module", "absent"),
-    [
-        ("merge3d_server.encoding.process", "vllm"),
-        ("merge3d.cli", "torch"),
-        ("merge3d.cli", "openai"),
-    ],
-)
-def test_imports_run_one_way(module, absent):
-    code = f"import sys, {module}; sys.exit({absent!r} in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -1,4 +1,4 @@
-"""The reader that every route and the library use: the pixels that reach the encoders."""
+"""The loader that every route and the library use: the pixels that reach the encoders."""
 
 import io
 import threading
@@ -7,14 +7,17 @@ from concurrent.futures import CancelledError
 import numpy as np
 import pytest
 import torch
+from blake3 import blake3
 from PIL import Image
 from transformers import AutoConfig
 
 from merge3d.backbones import CPU_MODEL, family_of
+from merge3d.capture.loader import Loader
+from merge3d.capture.sent import SentFile
 from merge3d.errors import InputError
 from merge3d.media.files import evenly_spaced, scene_files
 from merge3d.media.limits import Limits
-from merge3d.media.reader import File, Reader
+from merge3d.options import Options
 from tests.support import media_files
 from tests.support.calls import Tally, picture
 from tests.support.samples import encode
@@ -26,13 +29,15 @@ def layout(request, tiny_path):
     return family_of(config).layout(config)
 
 
-def sent(content):
-    return File(io.BytesIO(content))
+def load(loader, files, cancelled=None):
+    media = [[SentFile(io.BytesIO(file))] for file in files]
+    return loader.load(media, Options(), listed=True, cancelled=cancelled).scene
 
 
 def read(layout, *files, **limits):
-    parts = Reader(layout, Limits(**limits), 0).read([sent(file) for file in files])
-    return [frame for frames in parts for frame in frames]
+    """Each file's frames, which the loader's cache holds afterwards."""
+    load(loader := Loader(layout, Limits(**limits), 2**30), files)
+    return [frame for file in files for frame in loader.cache.get((blake3(file).digest(), False))]
 
 
 def difference(frame, layout, twin):
@@ -83,28 +88,28 @@ def test_a_48_megapixel_photo_equals_its_full_decoding(layout):
 
 def test_limits_are_checked_before_any_decoding(layout):
     tally = Tally()
-    reader = Reader(layout, Limits(), 0, tally)
+    loader = Loader(layout, Limits(), 0, tally)
     large = media_files.flat_png(8000, 9000)
     with pytest.raises(InputError, match="3,300,000,000"):
-        reader.read([sent(large) for _ in range(64)])
+        load(loader, [large] * 64)
     clip = media_files.videos()["h264"][0]
     with pytest.raises(InputError, match=r"65 frames.*limit is 64"):
-        reader.read([sent(file) for file in (clip, clip, large)])
+        load(loader, [clip, clip, large])
     assert "decode" not in tally
 
 
 def test_a_known_file_is_not_decoded_again(layout):
-    reader, file = Reader(layout, Limits(), 2**24, tally := Tally()), encode(picture())
-    (first,), (second,) = reader.read([sent(file)]), reader.read([sent(file)])
-    assert torch.equal(first[0].pixels, second[0].pixels)
+    loader, file = Loader(layout, Limits(), 2**24, tally := Tally()), encode(picture())
+    first, second = load(loader, [file]), load(loader, [file])
+    assert torch.equal(first.views[0], second.views[0])
     assert tally["frames_decoded"] == 1
 
 
 def test_cancelled_work_is_not_done(layout):
-    reader, cancelled = Reader(layout, Limits(), 0, tally := Tally()), threading.Event()
+    loader, cancelled = Loader(layout, Limits(), 0, tally := Tally()), threading.Event()
     cancelled.set()
     with pytest.raises(CancelledError):
-        reader.read([sent(media_files.videos()["h264"][0])], cancelled)
+        load(loader, [media_files.videos()["h264"][0]], cancelled)
     assert "frames_decoded" not in tally
 
 

@@ -48,6 +48,7 @@ def test_the_guide_waits_until_something_is_merged(smol_encoder, views):
     assert torch.equal(encoder(views[:1]).tokens, whole)
 
 
+@pytest.mark.heavy
 def test_openvino_loads_no_telemetry():
     code = """
 from merge3d.layers.export import openvino

@@ -17,7 +17,7 @@ from merge3d.merge.plan import Plan
 from merge3d.merge.tuned import Merger
 from merge3d.options import Options
 from merge3d.tune.footage import clips_of
-from merge3d.tune.language import Language
+from merge3d.tune.language_model import LanguageModel
 from merge3d.tune.training import Trainer
 from tests.support import captures
 from tests.support.calls import A, B, picture
@@ -76,7 +76,7 @@ def test_another_model_or_format_is_refused(tiny_path, tmp_path):
 
 def test_the_teacher_answers_as_the_authors_model_does(tiny_encoder, tiny_path):
     language, frames = (
-        Language(str(tiny_path), tiny_encoder.backbone.layout, CPU),
+        LanguageModel(str(tiny_path), tiny_encoder.backbone.layout, CPU),
         CASES["a"]["frames"],
     )
     whole = tiny_encoder([KIT / frame for frame in frames])
@@ -87,10 +87,11 @@ def test_the_teacher_answers_as_the_authors_model_does(tiny_encoder, tiny_path):
 
 
 @pytest.mark.parametrize("kind", ["vgllm", "qwen3_vl", "qwen2_5_vl"])
+@pytest.mark.heavy
 def test_training_lowers_the_loss(tiny_path, tmp_path, kind):
     model = str(tiny_path if kind == "vgllm" else write_qwen(tmp_path, kind))
     encoder = Encoder.load(model, "cpu", frame_tokens=40)
-    language = Language(model, encoder.backbone.layout, CPU)
+    language = LanguageModel(model, encoder.backbone.layout, CPU)
     trainer = Trainer(encoder, language, Merger(language.width, "", ""))
     example = trainer.example(encoder.read(A), fast=True)
     before = trainer.check([example])
@@ -108,6 +109,7 @@ def test_scenes_come_from_folders_captures_and_videos(tiny_encoder, folder):
     assert not {d for s in seen for d in s.digests} & {d for s in unseen for d in s.digests}
 
 
+@pytest.mark.heavy
 def test_the_command_keeps_its_best_when_interrupted(tiny_path, folder):
     out = folder.with_name("merger.safetensors")
     command = [MERGE3D, "tune", folder, "--out", out, "--model", tiny_path, "--frames", "1"]
@@ -122,6 +124,7 @@ def test_the_command_keeps_its_best_when_interrupted(tiny_path, folder):
     assert Encoder.load(str(tiny_path), "cpu", merger=out).merger.model == str(tiny_path)
 
 
+@pytest.mark.heavy
 def test_nothing_is_written_if_nothing_is_gained(tiny_path, folder):
     out = folder.with_name("merger.safetensors")
     out.write_bytes(b"an earlier one")

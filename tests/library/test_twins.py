@@ -6,18 +6,17 @@ from itertools import pairwise
 import av
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageCms
 
 from merge3d.errors import InputError, InputWarning
 from merge3d.media.colour import to_srgb
+from merge3d.media.decoder import Decoder
 from merge3d.media.files import scene_files
 from merge3d.media.limits import Limits
-from merge3d.media.reader import File, Reader
 from merge3d.media.video import _sample
-from merge3d.scene import Frame
+from merge3d.meter import ignore
 from tests.support import twins
 from tests.support.calls import picture
 from tests.support.twins import clip, codec_with, still, walk
@@ -25,22 +24,20 @@ from tests.support.twins import clip, codec_with, still, walk
 VIEWS = walk(12)
 
 
-class Whole:
-    """A layout that keeps the shape of what was decoded."""
-
-    def prepare(self, image, size=None):
-        image = image.resize((160, round(160 * image.height / image.width)))
-        return Frame(torch.from_numpy(np.array(image)))
+def small(image):
+    return np.array(image.resize((160, round(160 * image.height / image.width))), float)
 
 
 def frames(content, moving=True, **limits):
-    (read,) = Reader(Whole(), Limits(**limits), 0).read([File(io.BytesIO(content), "", moving)])
-    return [frame.pixels.numpy().astype(float) for frame in read]
+    """In the shape that was decoded."""
+    decoder = Decoder(Limits(**limits), ignore)
+    media = decoder.open(io.BytesIO(content), "frame 1 of 1", moving, None)
+    return decoder.decode(media, "frame 1 of 1", lambda seen: small(seen.image), None)
 
 
 def assert_shows(content, views, tolerance=3, **keywords):
     for frame, view in zip(frames(content, **keywords), views, strict=True):
-        assert np.abs(frame - Whole().prepare(view).pixels.numpy()).mean() <= tolerance
+        assert np.abs(frame - small(view)).mean() <= tolerance
 
 
 def ball(frame):

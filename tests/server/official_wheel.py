@@ -23,7 +23,8 @@ def main(model):
 
     from merge3d_server.api.app import Endpoints
     from merge3d_server.api.chat import ChatRequest
-    from merge3d_server.serve import parse
+    from merge3d_server.flags import parse
+    from merge3d_server.prompting.turns import read_messages
 
     args = parse([model])
     config = AsyncEngineArgs.from_cli_args(args).create_engine_config()
@@ -55,7 +56,12 @@ def main(model):
         )
         endpoints.attach_router(bare)
         await endpoints.init_state(state.engine_client, state, args)
-        return await state.online_renderer.render_chat(request)
+
+        async def write(messages, engine):
+            await state.services.prompts.build(*read_messages(messages), request.merge3d, engine)
+
+        with state.services.hook.using(request, write):
+            return await state.online_renderer.render_chat(request)
 
     (prompt,) = asyncio.run(render())[1]
     found = {

@@ -6,7 +6,7 @@ import json
 import pytest
 from PIL import Image
 
-from merge3d_server.api.metrics import STAGES
+from merge3d_server.metrics import STAGES
 from tests.support import media_files
 from tests.support.calls import (
     QUESTION,
@@ -116,16 +116,19 @@ def test_a_bad_option_is_named_on_every_route(either, name, value, hint):
         assert_error(either.http.get(route, params={name: value}), 400, name, hint)
 
 
-def test_no_option_is_silently_ignored(tiny, smol):
+def test_no_option_is_silently_ignored(tiny):
     assert_error(post_chat(tiny, A, body={"retention": 0.1}), 400, "retention", "misplaced")
     nested = {"chat_template_kwargs": {"merge3d": {"retention": 0.1}}}
     assert_error(post_chat(tiny, A, body=nested), 400, "misplaced")
     assert_error(post_chat(tiny, A, body={"merge3d": 0.1}), 400, "object")
     assert_error(post_files(tiny, "/v1/scenes", [A], retention=0.1), 400, "retention")
-    assert_error(post_chat(smol, A, fit="crop"), 400, "fit", "VG-LLM")
     body = {"messages": [user(A, QUESTION)], "merge3d": {"retention": 0.1}}
     wanted = post_chat(tiny, A, QUESTION, retention=0.1).json()["usage"]["prompt_tokens"]
     assert tiny.http.post("/tokenize", json=body).json()["count"] == wanted
+
+
+def test_an_option_of_another_model_is_refused(smol):
+    assert_error(post_chat(smol, A, fit="crop"), 400, "fit", "VG-LLM")
 
 
 def test_each_option_changes_the_answer(tiny):

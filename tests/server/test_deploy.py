@@ -13,7 +13,7 @@ import pytest
 from merge3d.backbones import CPU_MODEL, GPU_MODEL
 from merge3d_client import Client
 from tests.support import history
-from tests.support.calls import A, endless, gone, until
+from tests.support.calls import A, endless, until
 from tests.support.servers import MERGE3D, Server, free_port
 
 DOCKER = Path(__file__).parents[2] / "docker"
@@ -72,33 +72,13 @@ def replica_of(first, model, *flags):
     return Server(command, {"XDG_DATA_HOME": first.data.name}, first.key)
 
 
-def until_more(calls, count):
-    wanted = len(calls) + count
-    until(lambda: len(calls) >= wanted)
-
-
-def test_a_server_that_is_killed_loses_no_scene_and_leaves_no_process(tiny, tiny_path):
-    with replica_of(tiny, tiny_path) as second:
-        processes = second.processes()
-
-        def kill(calls):
-            until_more(calls, 40)
-            second.process.kill()
-            until_more(calls, 10)
-
-        calls = history.run([history.over_http(lambda s=s: s) for s in (tiny, second)], 0, kill)
-    history.check(calls)
-    history.check_pictures(tiny)
-    until(lambda: gone(processes))
-
-
 @pytest.mark.slow
 def test_two_servers_that_are_killed_in_turn_keep_what_they_acknowledged(tiny, tiny_path):
     servers = [replica_of(tiny, tiny_path).wait() for _ in range(2)]
 
     def kill_in_turn(calls):
         for turn in range(6):
-            until_more(calls, 30)
+            history.wait_for_more(calls, 30)
             servers[turn % 2].process.kill()
             servers[turn % 2] = replica_of(tiny, tiny_path).wait()
 

@@ -89,13 +89,36 @@ SAMPLING = {
 }
 
 
+def is_faulty(body):
+    """By vLLM's rules and ours. Every other body must be answered."""
+    get, beams, grammar = body.get, "use_beam_search" in body, "response_format" in body
+    lists = [name for name in body if name.endswith("token_ids") or name == "logit_bias"]
+    unknown_token = any(token in (-1, 10**7) for name in lists for token in body[name])
+    lost_in_beams = (
+        *("logit_bias", "allowed_token_ids", "stop_token_ids", "bad_words", "min_tokens"),
+        *("presence_penalty", "response_format", "logprob_token_ids"),
+    )
+    return any(
+        [
+            unknown_token,
+            get("truncate_prompt_tokens") in (5, 150),  # the scene does not fit
+            get("stream") and get("prompt_logprobs"),
+            get("logprob_token_ids") and not get("logprobs"),
+            grammar and (get("allowed_token_ids") or get("bad_words")),
+            beams and any(map(get, lost_in_beams)),
+            not beams and get("allowed_token_ids") == [],
+            not beams and get("temperature") == 0 and get("n", 1) > 1,
+        ]
+    )
+
+
 @settings(max_examples=120)
 @given(data=st.data(), names=st.lists(st.sampled_from(list(SAMPLING)), max_size=4, unique=True))
 def test_vllms_own_parameters_with_a_chunked_scene(tiny, data, names):
     body = {"temperature": 1, "cache_salt": secrets.token_hex(8)}
     body |= {name: data.draw(SAMPLING[name], label=name) for name in names}
     response = post_chat(tiny, A, B, "?", body=body, retention=0.5)
-    assert response.status_code in (200, 400), response.text
+    assert response.status_code == (400 if is_faulty(body) else 200), response.text[:300]
     assert tiny.healthy()
 
 

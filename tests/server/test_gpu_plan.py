@@ -10,9 +10,11 @@ import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from merge3d.backbones import VGLLM
-from merge3d_server import gpu_plan, machine
-from merge3d_server.gpu_plan import GB, Card, Deployment, Plan
-from merge3d_server.serve import parse
+from merge3d_server import allocator, machine
+from merge3d_server.adapters.api import current_platform
+from merge3d_server.flags import parse
+from merge3d_server.machine import gpu_plan
+from merge3d_server.machine.gpu_plan import GB, Card, Deployment, Sizes
 from merge3d_server.settings import MB
 from tests.support.kit import KIT, read_manifest
 from tests.support.qwen import config_of, write_qwen
@@ -54,9 +56,9 @@ def on_cards(monkeypatch, folders):
             "visible_device_id_to_physical_device_id": lambda index: index,
         }
         for name, fact in facts.items():
-            monkeypatch.setattr(machine.current_platform, name, fact)
-        monkeypatch.setattr(machine.allocator, "keep_freed_memory", lambda: None)
-        monkeypatch.setattr(machine, "get_cgroup_memory_limit", lambda: None)
+            monkeypatch.setattr(current_platform, name, fact)
+        monkeypatch.setattr(allocator, "keep_freed_memory", lambda: None)
+        monkeypatch.setattr(machine.sizes, "get_cgroup_memory_limit", lambda: None)
         with patch.dict(os.environ):
             return parse([folders[model], *flags])
 
@@ -64,11 +66,11 @@ def on_cards(monkeypatch, folders):
 
 
 def plan_of(args):
-    return Plan(args.max_frames, args.encoder_batch, args.encoder_cache_mb)
+    return Sizes(args.max_frames, args.encoder_batch, args.encoder_cache_mb)
 
 
 def test_the_estimate_agrees_with_what_an_h200_measured(default_model):
-    assert default_model.encoder_bytes(Plan(64, 32, 0)) / GB == pytest.approx(15.7, rel=0.05)
+    assert default_model.encoder_bytes(Sizes(64, 32, 0)) / GB == pytest.approx(15.7, rel=0.05)
 
 
 def test_parameters_are_counted_from_the_config(default_model):
@@ -84,7 +86,7 @@ def test_parameters_are_counted_from_the_config(default_model):
 
 @pytest.mark.parametrize(
     ("size", "wanted"),
-    [(24, Plan(32, 8, 1024)), (48, Plan(64, 32, 2048)), (80, Plan(64, 32, 2048))],
+    [(24, Sizes(32, 8, 1024)), (48, Sizes(64, 32, 2048)), (80, Sizes(64, 32, 2048))],
 )
 def test_the_default_model_on_each_card(on_cards, capsys, size, wanted):
     args = on_cards([size], "vgllm")
@@ -104,11 +106,13 @@ def test_where_nothing_fits_it_says_what_would(on_cards):
 def test_the_operators_flags_hold(on_cards):
     assert plan_of(on_cards([80], "vgllm", "--encoder-cache-mb", "99")) == (64, 32, 99)
     assert on_cards([24], "vgllm", "--keyframes", "40").max_frames == 40
-    assert plan_of(on_cards([16], "vgllm", *str(Plan(4, 1, 0)).split())) == (4, 1, 0)
+    assert plan_of(on_cards([16], "vgllm", *str(Sizes(4, 1, 0)).split())) == (4, 1, 0)
 
 
 def test_a_larger_card_never_gets_a_worse_plan(default_model):
-    ranks = [gpu_plan.PLANS.index(default_model.choose([Card(n * GB)], {})) for n in range(20, 150)]
+    ranks = [
+        gpu_plan.CHOICES.index(default_model.choose([Card(n * GB)], {})) for n in range(20, 150)
+    ]
     assert ranks == sorted(ranks, reverse=True)
 
 

@@ -5,6 +5,7 @@ import json
 import math
 import re
 import runpy
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -103,6 +104,8 @@ def qwen(request, tmp_path_factory, tiny_path):
     folder, parts = write_qwen(tmp_path_factory.mktemp(request.param), request.param), {}
     flags = ["--dtype", "float32", "--max-num-batched-tokens", 61, "--max-num-seqs", 8]
     flags += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
+    if request.param == "qwen3_vl":
+        flags += ["--mm-tensor-ipc", "torch_shm"]  # as on a GPU
     if request.param == "qwen2_5_vl":
         vggt, tensors = tmp_path_factory.mktemp("vggt"), load_file(tiny_path / "model.safetensors")
         own = {k.partition(".vggt.")[2]: v for k, v in tensors.items() if ".vggt." in k}
@@ -110,9 +113,19 @@ def qwen(request, tmp_path_factory, tiny_path):
         (vggt / "config.json").write_bytes((tiny_path / "config.json").read_bytes())
         parts = {"geometry": "vggt", "geometry_model": str(vggt)}
         flags += ["--geometry", "vggt", "--geometry-model", vggt]
-    with Server([MERGE3D, "serve", folder, *flags]) as server:
+    every_segment_is_shared = {"VLLM_MSGPACK_ZERO_COPY_THRESHOLD": "20000"}
+    with Server([MERGE3D, "serve", folder, *flags], every_segment_is_shared) as server:
         yield server, Reference(folder, **parts)
         assert server.healthy(), server.log()[-9000:]
+
+
+@pytest.fixture(scope="module")
+def stock_prompts(tmp_path_factory):
+    """For any template: both models have the same tokenizer."""
+    with conversations.stock_renderer(
+        write_qwen(tmp_path_factory.mktemp("stock"), "qwen3_vl")
+    ) as r:
+        yield partial(conversations.stock_prompts, r)
 
 
 def test_with_nothing_merged_it_equals_transformers(qwen):
@@ -124,6 +137,17 @@ def test_with_nothing_merged_it_equals_transformers(qwen):
     for items in mixed, [*FRAMES, "Another question?"]:
         reference.check(server, items)
     assert server.metrics()["vllm:prefix_cache_hits_total"] - before > 400
+
+
+def test_frames_that_are_added_or_repeated_keep_the_prefix_before_them(qwen):
+    """Each frame is a segment, and chunks of 61 tokens end inside and between them."""
+    (server, reference), hits = qwen, "vllm:prefix_cache_hits_total"
+    start = ["Look: ", FRAMES[2], "and", FRAMES[0]]
+    length = chat(server, [user(*start)], 1).usage.prompt_tokens
+    for more in [FRAMES[1], "?"], [FRAMES[0], FRAMES[0], FRAMES[2]]:
+        before = server.metrics()[hits]
+        reference.check(server, [*start, *more])
+        assert server.metrics()[hits] - before > length - 48
 
 
 def test_merged_it_equals_a_naive_forward(qwen):
@@ -176,10 +200,10 @@ def test_boxes_are_located_in_the_models_own_units(qwen):
     assert math.dist(scene.locate(0, bbox_2d=box, units="model").point, captures.DOOR) < 0.02
 
 
-def test_every_shape_of_conversation_has_stock_vllms_prompt(qwen):
+def test_every_shape_of_conversation_has_stock_vllms_prompt(qwen, stock_prompts):
     """But for tools on Qwen2.5-VL, which its template would leave out."""
     server, reference = qwen
-    stock = conversations.stock_prompts(reference.folder, reference.processor.chat_template)
+    stock = stock_prompts(reference.processor.chat_template)
     for name in (
         conversations.BODIES if "qwen3" in reference.folder.name else conversations.WITHOUT_TOOLS
     ):
@@ -195,14 +219,14 @@ def test_every_shape_of_conversation_has_stock_vllms_prompt(qwen):
 
 
 @pytest.mark.skipif(not RELEASED.is_dir(), reason="Qwen's templates are not in the repository")
-def test_the_tests_template_behaves_as_qwens(qwen):
-    folder, processor = qwen[1].folder, qwen[1].processor
+def test_the_tests_template_behaves_as_qwens(qwen, stock_prompts):
+    processor = qwen[1].processor
     if processor.chat_template == TEMPLATE:
         released = json.loads((RELEASED / "chat_template.json").read_text())["chat_template"]
     else:
         released = (RELEASED / "qwen2.5-vl.jinja").read_text()
-    ours = conversations.stock_prompts(folder, processor.chat_template)
-    for name, theirs in conversations.stock_prompts(folder, released).items():
+    ours = stock_prompts(processor.chat_template)
+    for name, theirs in stock_prompts(released).items():
         about_tools = r"# Tools.*?(?=<tools>\n)|(?<=\n</tools>).*?(?=<\|im_end)"
         assert ours[name] == re.sub(about_tools, "", theirs, flags=re.S), name
 

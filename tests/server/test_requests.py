@@ -17,7 +17,7 @@ from PIL import Image
 from merge3d_client import Client
 from merge3d_server import register
 from merge3d_server.api.body import JsonBody
-from merge3d_server.api.urls import Urls
+from merge3d_server.prompting.urls import Urls
 from tests.support import twins
 from tests.support.calls import QUESTION, A, assert_error, post_chat, post_files, store, user
 from tests.support.hostile import CHAT, refusals
@@ -53,7 +53,10 @@ def test_a_url_survives_any_spelling_and_any_split(seed, times, step):
             body.feed(sent[at : at + step].encode(), last=at + step >= len(sent))
         fields = json.loads(body.text)
         assert fields["text"] == url
-        assert b"".join(chunk for _, chunk in Urls([], "").chunks(fields["url"], body)) == content
+        assert (
+            b"".join(chunk for _, chunk in Urls([], "").chunks(fields["url"], body.payload))
+            == content
+        )
 
 
 def test_megabytes_of_escaped_base64():
@@ -62,7 +65,7 @@ def test_megabytes_of_escaped_base64():
     body.feed(sent.encode(), last=True)
     assert len(body.text) < 100
     url = json.loads(body.text)["url"]
-    assert b"".join(chunk for _, chunk in Urls([], "").chunks(url, body)) == content
+    assert b"".join(chunk for _, chunk in Urls([], "").chunks(url, body.payload)) == content
 
 
 @given(
@@ -231,11 +234,11 @@ def test_the_engine_holds_one_copy_of_a_scene():
     from vllm.v1.request import Request
 
     from merge3d.prompt import Prompt
-    from merge3d_server.engine.item import engine_input
+    from merge3d_server.adapters.engine import engine_input
 
     def request(key):
         whole = Prompt.expand(torch.tensor([0]), 0, [torch.zeros(3, 1, dtype=torch.long)])
-        sent = engine_input(whole, torch.arange(1), torch.ones(1, 4), key)
+        sent = engine_input([0], whole.segments(torch.arange(1), torch.ones(1, 4), [(1, key)]))
         item, place = sent["mm_kwargs"]["image"][0], sent["mm_placeholders"]["image"][0]
         feature = MultiModalFeatureSpec(item, "image", sent["mm_hashes"]["image"][0], place)
         core = EngineCoreRequest("r", [0], [feature], SamplingParams(), None, 0, None, None, None)

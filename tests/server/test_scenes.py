@@ -22,8 +22,8 @@ from PIL import Image
 
 from merge3d.errors import InputError, InputWarning
 from merge3d_client import AsyncClient, Client
-from merge3d_server.api.store import SceneStore, id_of
 from merge3d_server.settings import Settings
+from merge3d_server.store import SceneStore, id_of
 from tests.clients.test_clients import EXAMPLES, run
 from tests.library.test_archive import STORED
 from tests.support import captures, media_files
@@ -195,7 +195,7 @@ def test_any_model_serves_a_scene_that_another_process_stored(either):
     assert run(either, MERGE3D, "scenes", "delete", "damaged")[0] == 0
     assert_error(either.http.get("/v1/scenes/damaged"), 404)
     replica = SceneStore(Settings(scene_dir=str(folder)))
-    replica.append(name, list(replica.get(name).shots([0]).values()))
+    replica.append(name, list(replica.get(name).frames([0]).values()))
     scene = client.open(name)
     answer = scene.ask("?", max_tokens=1, keyframes=1, retention=0.5)
     answer.read()

@@ -13,8 +13,8 @@ import torch
 from merge3d.errors import InputError
 from merge3d.prompt import Prompt
 from merge3d_server import register
-from merge3d_server.api.urls import Urls
-from merge3d_server.engine.item import engine_input
+from merge3d_server.adapters.engine import engine_input
+from merge3d_server.prompting.urls import Urls
 from tests.support.calls import QUESTION, A, assert_error, post_chat
 from tests.support.samples import part
 
@@ -96,7 +96,7 @@ def test_the_key_covers_all_but_health_and_the_two_pages(tiny):
     assert tiny.http.post("/invocations", json={}).status_code == 404
 
 
-def test_with_no_key_it_answers_only_to_names_that_no_page_can_take(smol, tiny):
+def test_with_no_key_it_answers_only_to_names_that_no_page_can_take(smol):
     def status(server, host, path="/v1/scenes"):
         return server.http.get(path, headers={"Host": host}).status_code
 
@@ -105,9 +105,13 @@ def test_with_no_key_it_answers_only_to_names_that_no_page_can_take(smol, tiny):
     assert status(smol, "Robot.Example.:8000") == 200  # which --allowed-hosts names
     for host in ("page.example", "localhost.page.example:80", "127.0.0.1.page.example."):
         assert (status(smol, host), status(smol, host, "/")) == (403, 403), host
-        assert status(smol, host, "/health") == status(tiny, host) == 200
+        assert status(smol, host, "/health") == 200
     same_origin = {"Host": "page.example", "Origin": "http://page.example"}
     assert_error(smol.http.delete("/v1/scenes/lab", headers=same_origin), 403, "--allowed-hosts")
+
+
+def test_with_a_key_it_answers_to_any_name(tiny):
+    assert tiny.http.get("/v1/scenes", headers={"Host": "page.example"}).status_code == 200
 
 
 def test_other_sites_cannot_read_answers(tiny):
@@ -127,7 +131,8 @@ def test_a_crash_report_is_whole_but_for_a_scenes_rows():
 
     register()
     whole = Prompt.expand(torch.tensor([1, 0, 2]), 0, [torch.zeros(3, 1, dtype=torch.long)])
-    scene = engine_input(whole, torch.arange(1), torch.ones(1, 4), "key")["mm_kwargs"]
+    segments = whole.segments(torch.arange(1), torch.ones(1, 4), [(1, "key")])
+    scene = engine_input([1, 0, 2], segments)["mm_kwargs"]
 
     def logged(inputs):
         return dump_input.logger.filter(logging.makeLogRecord({"msg": "%s", "args": (inputs,)}))

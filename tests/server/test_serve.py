@@ -14,9 +14,11 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
 from merge3d.backbones import CPU_MODEL
-from merge3d_server import machine
-from merge3d_server.api.models import setup_of
-from merge3d_server.serve import main, parse
+from merge3d_server.flags import parse
+from merge3d_server.machine import cpu, sizes
+from merge3d_server.machine.encoders import engine_share
+from merge3d_server.machine.setup import setup_of
+from merge3d_server.serve import main
 from tests.vgllm.make_checkpoint import CHAT_TEMPLATE
 
 
@@ -126,8 +128,9 @@ def test_of_two_chat_templates_the_processors_is_chosen(checkpoint):
 def test_a_containers_limits_set_the_threads_and_the_stores(monkeypatch):
     """vLLM reads the limits from the control group, which a test cannot portably create."""
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
-    monkeypatch.setattr(machine, "available_cpu_count", lambda: 3)
-    monkeypatch.setattr(machine, "get_cgroup_memory_limit", lambda: 8 * 2**30)
+    monkeypatch.setattr(cpu, "available_cpu_count", lambda: 3)
+    for module in cpu, sizes:
+        monkeypatch.setattr(module, "get_cgroup_memory_limit", lambda: 8 * 2**30)
     for name in ("OMP_NUM_THREADS", "VLLM_CPU_OMP_THREADS_BIND"):
         os.environ.pop(name, None)
     args = parse(["--frame-cache-mb", "300"])
@@ -141,11 +144,11 @@ def test_a_containers_limits_set_the_threads_and_the_stores(monkeypatch):
 
 def test_the_engine_gets_what_the_encoders_leave_of_the_fullest_card():
     first, second = torch.device("cuda:0"), torch.device("cuda:1")
-    assert machine.engine_share(0.9, []) == 0.9
+    assert engine_share(0.9, []) == 0.9
     needs = [(first, 0.2), (second, 0.3), (first, 0.2)]
-    assert machine.engine_share(0.9, needs) == pytest.approx(0.5)
+    assert engine_share(0.9, needs) == pytest.approx(0.5)
     with pytest.raises(ValueError, match=r"40% of the GPU.*--max-frames"):
-        machine.engine_share(0.35, needs)
+        engine_share(0.35, needs)
 
 
 @pytest.mark.skipif(not current_platform.is_cpu(), reason="this is a CPU's scheduler")

@@ -58,6 +58,16 @@ def test_a_later_turn_adds_frames(smol, reference, views):
     reference.check(chat(smol, messages, retention=0.3, method="merge3d"), messages, 0.3)
 
 
+def test_a_later_exact_frame_keeps_the_prefix_of_the_earlier_ones(smol, reference, views):
+    first = user("Again: ", *views[:2], "What is this?")
+    reply = {"role": "assistant", "content": [{"type": "text", "text": "A room."}]}
+    length = chat(smol, [first], 1).usage.prompt_tokens
+    messages, before = [first, reply, user(views[2], QUESTION)], smol.metrics()
+    reference.check(chat(smol, messages), messages)
+    hits = "vllm:prefix_cache_hits_total"
+    assert smol.metrics()[hits] - before[hits] == length // 32 * 32
+
+
 def test_text_only(smol, reference):
     messages = [user("What is the capital of France?")]
     reference.check(chat(smol, messages, retention=0.3, method="merge3d"), messages)

@@ -14,11 +14,11 @@ import pytest
 from blake3 import blake3
 
 from merge3d.capture.cameras import Camera
-from merge3d.capture.shot import Shot
+from merge3d.capture.stored import StoredFrame
 from merge3d.errors import ConflictError, KeyReusedError, UnknownSceneError
 from merge3d_server.api.errors import STATUSES, explain
-from merge3d_server.api.store import SceneStore, id_of
 from merge3d_server.settings import MB, Settings
+from merge3d_server.store import SceneStore, id_of
 from tests.support import history
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -27,11 +27,11 @@ STORED = Path(__file__).parents[1] / "stored"
 def shot(source, nbytes=50_000):
     content = random.Random(source).randbytes(nbytes)
     key = blake3(content).digest()
-    return Shot(source, None, (4, 3), key, bytes(576), b"", None, lambda: content)
+    return StoredFrame(source, None, (4, 3), key, bytes(576), b"", None, lambda: content)
 
 
 def sources(store, scene):
-    return [each.source for each in store.get(scene).shots().values()]
+    return [each.source for each in store.get(scene).frames().values()]
 
 
 def held(folder):
@@ -49,7 +49,7 @@ def serve(folder, links):
 
     def answer(action, name, names, key):
         if action == "read":
-            shots = store.get(name).shots().values()
+            shots = store.get(name).frames().values()
             assert all(each.picture() == shot(each.source).picture() for each in [*shots][-70:])
             return [each.source for each in shots]
         if action == "delete":
@@ -98,6 +98,7 @@ class Replica:
 
 
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.heavy
 def test_two_processes_that_are_killed_at_random_keep_what_they_acknowledged(tmp_path, seed):
     context, rng = multiprocessing.get_context("forkserver"), random.Random(seed)
     context.set_forkserver_preload([__name__])  # so that a restart takes no time
@@ -123,7 +124,7 @@ def test_two_processes_that_are_killed_at_random_keep_what_they_acknowledged(tmp
     summaries, faults = store.named()
     assert not faults
     for summary in summaries:
-        for each in store.get(summary.id).shots().values():
+        for each in store.get(summary.id).frames().values():
             assert each.picture() == shot(each.source).picture()
         store.delete(summary.id)
     assert held(tmp_path) == 0
@@ -247,7 +248,7 @@ def test_only_new_frames_are_added_and_known_ones_are_repaired(store):
     again = [replace(shot("a"), source="renamed"), shot("b"), shot("b"), shot("c")]
     assert [store.append("lab", again, only_new=True).added for _ in "12"] == [2, 0]
     assert sources(store, "lab") == ["a", "b", "b", "c"]
-    assert store.get("lab").shots()[0].picture() == shot("a").picture()
+    assert store.get("lab").frames()[0].picture() == shot("a").picture()
     moved = replace(shot("c"), voxels=bytes(8), camera=Camera(1, 1, 0, 0, 1, None))
     with pytest.raises(ConflictError, match="c already, with another depth or camera"):
         store.append("lab", [moved], only_new=True)

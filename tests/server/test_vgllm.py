@@ -6,7 +6,20 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from safetensors.torch import load_file, save_file
 
-from tests.support.calls import A, B, C, assert_logprobs, assert_same, chat, sdk, tokens, user
+from tests.support import history
+from tests.support.calls import (
+    A,
+    B,
+    C,
+    assert_logprobs,
+    assert_same,
+    chat,
+    gone,
+    sdk,
+    tokens,
+    until,
+    user,
+)
 from tests.support.kit import CASES, KIT, expected
 from tests.support.parity import FIRST, check, check_together, messages
 from tests.support.servers import MERGE3D, Server
@@ -66,27 +79,49 @@ def test_grounding_with_structured_output(tiny):
     assert len(json.loads(completion.choices[0].message.content)["bbox_3d"]) == 9
 
 
-def test_layout_v1_in_shards_with_tiny_chunks_and_preemption(checkpoint, tiny):
-    """The KV cache holds one long request, so a batch of them keeps being preempted."""
+@pytest.fixture(scope="module")
+def server(checkpoint, tiny):
+    """The older layout in shards, with tiny chunks and KV cache. It shares `tiny`'s scenes."""
     flags = ["--max-num-batched-tokens", 37, "--max-num-seqs", 8, "--max-model-len", 1024]
     flags += ["--num-gpu-blocks-override", 34, "--block-size", 32, "--dtype", "float32"]
-    with Server([MERGE3D, "serve", checkpoint("tiny-v1", shard_mb=8), *flags]) as server:
-        check_together(server, FIRST)
-        # A chunk of 37 ends at every offset in and around the scene.
-        for length in range(37):
-            prompt = [user("x" * length, A, "then", B, "Why?")]
-            assert_same(chat(server, prompt, retention=0.05), chat(tiny, prompt, retention=0.05))
+    command = [MERGE3D, "serve", checkpoint("tiny-v1", shard_mb=8), *flags]
+    with Server(command, {"XDG_DATA_HOME": tiny.data.name}) as server:
+        yield server
 
-        def long_answer(host, retention):
-            body = {"messages": [user(A, B, C, "Why?")], "merge3d": {"retention": retention}}
-            body |= {"max_tokens": 200, "ignore_eos": True, "temperature": 0}
-            return host.http.post("/v1/chat/completions", json=body).json()["choices"][0]["message"]
 
-        ratios = [0.2, 0.21, 0.22, 0.23]
-        with ThreadPoolExecutor(4) as pool:
-            answers = list(pool.map(lambda r: long_answer(server, r), ratios))
-        assert server.metrics()["vllm:num_preemptions_total"] > 0
-        assert answers == [long_answer(tiny, r) for r in ratios]
+def test_layout_v1_in_shards_with_tiny_chunks_and_preemption(server, tiny):
+    """The KV cache holds one long request, so a batch of them keeps being preempted."""
+    check_together(server, FIRST)
+    # A chunk of 37 ends at every offset in and around the scene.
+    for length in range(37):
+        prompt = [user("x" * length, A, "then", B, "Why?")]
+        assert_same(chat(server, prompt, retention=0.05), chat(tiny, prompt, retention=0.05))
+
+    def long_answer(host, retention):
+        body = {"messages": [user(A, B, C, "Why?")], "merge3d": {"retention": retention}}
+        body |= {"max_tokens": 200, "ignore_eos": True, "temperature": 0}
+        return host.http.post("/v1/chat/completions", json=body).json()["choices"][0]["message"]
+
+    ratios = [0.2, 0.21, 0.22, 0.23]
+    with ThreadPoolExecutor(4) as pool:
+        answers = list(pool.map(lambda r: long_answer(server, r), ratios))
+    assert server.metrics()["vllm:num_preemptions_total"] > 0
+    assert answers == [long_answer(tiny, r) for r in ratios]
+
+
+def test_a_server_that_is_killed_loses_no_scene_and_leaves_no_process(server, tiny):
+    """The last test on that server."""
+    processes = server.processes()
+
+    def kill(calls):
+        history.wait_for_more(calls, 40)
+        server.process.kill()
+        history.wait_for_more(calls, 10)
+
+    replicas = [history.over_http(lambda: tiny), history.over_http(lambda: server)]
+    history.check(history.run(replicas, 0, kill))
+    history.check_pictures(tiny)
+    until(lambda: gone(processes))
 
 
 @pytest.mark.slow
@@ -109,6 +144,7 @@ def test_last_frame_as_origin_with_an_untied_head_compiled_and_profiled(checkpoi
         pytest.param("visual.blocks.3.mlp.up_proj.bias", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.server
 def test_a_missing_tensor_stops_the_start(checkpoint, name):
     server = Server([MERGE3D, "serve", rewrite(checkpoint(), lambda tensors: tensors.pop(name))])
     assert server.process.wait(300) != 0

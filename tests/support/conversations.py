@@ -1,5 +1,6 @@
 """Each shape of conversation that OpenAI's API allows, and stock vLLM's prompt for it."""
 
+from contextlib import contextmanager
 from copy import deepcopy
 
 from vllm.config import ModelConfig, VllmConfig
@@ -61,9 +62,15 @@ BODIES = {name: {"messages": messages} for name, messages in WITHOUT_TOOLS.items
 BODIES |= {name: {"messages": messages, "tools": TOOLS} for name, messages in WITH_TOOLS.items()}
 
 
-def stock_prompts(folder, template):
-    """Each body's text, with one marker for each frame."""
+@contextmanager
+def stock_renderer(folder):
     renderer = renderer_from_config(VllmConfig(ModelConfig(str(folder), max_model_len=4096)))
+    yield renderer
+    renderer.shutdown()
+
+
+def stock_prompts(renderer, template):
+    """Each body's text, with one marker for each frame."""
     prompts = {}
     for name, body in BODIES.items():
         request = ChatCompletionRequest(**deepcopy(body))
@@ -71,5 +78,4 @@ def stock_prompts(folder, template):
         params = request.build_chat_params(template, "auto")
         params = params.with_defaults({"tools": tools, "tokenize": False})
         prompts[name] = renderer.render_messages(request.messages, params)[1]["prompt"]
-    renderer.shutdown()
     return prompts

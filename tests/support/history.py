@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 import httpx
 from PIL import Image
 
+from tests.support.calls import until
 from tests.support.samples import encode
 
 NAMES = "crash one", "crash two"
@@ -69,6 +70,11 @@ def run(replicas, seed, meanwhile, clients=4):
     for name in NAMES:
         make(Call("read", name), "", random.Random(seed))
     return calls
+
+
+def wait_for_more(calls, count):
+    wanted = len(calls) + count
+    until(lambda: len(calls) >= wanted)
 
 
 def check(calls):

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import openai
 from tqdm import tqdm
 
-from merge3d.capture.formats import View, read_views
+from merge3d.capture.formats import read_files
+from merge3d.capture.sent import SentFile
 from merge3d.errors import InputError
 from merge3d.media.files import IMAGE_SUFFIXES
 from merge3d.options import Options
@@ -177,12 +178,12 @@ def _source(client: Client, folder: Path, name: str) -> _Source:
         except openai.NotFoundError:
             raise InputError(f"the server has no {name}") from None
         return _Source(scene, scene.revision, scene.frames > 1)
-    views = read_views(folder / name)
+    views = read_files(folder / name)
     is_video = views[0].picture.suffix.lower() not in IMAGE_SUFFIXES
     return _Source(client.scene(views), _stamps(views), len(views) > 1 or is_video)
 
 
-def _stamps(views: list[View]) -> list[Any]:
+def _stamps(views: list[SentFile[Path]]) -> list[Any]:
     files = [path for view in views for path in (view.picture, view.depth) if path]
     stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     return [stamps, [view.camera for view in views]]

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from merge3d_server import allocator
 from merge3d_server.api.access import route_path
-from merge3d_server.api.body import Inflater, JsonBody, current_body
+from merge3d_server.api.body import Inflater, JsonBody
 from merge3d_server.api.errors import error_response, explain
 from merge3d_server.settings import MB, Settings
 
@@ -84,7 +84,7 @@ class Admission:
                     body.put_back_text()
                     body.text = body.text or bytearray(b" ")
                     headers["Content-Type"] = "application/json"  # whatever `curl -d` says
-                    current_body.set(body)
+                    scope.setdefault("state", {})["payloads"] = body.payload
                     await self._app(scope, lightened, send)
         finally:
             self._requests -= admitted

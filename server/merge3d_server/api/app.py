@@ -15,23 +15,17 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
-from vllm import envs
-from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
-from vllm.utils.torch_utils import available_cpu_count
 
-from merge3d.backbones import family_of
 from merge3d.errors import InputError
 from merge3d_server import MODE
+from merge3d_server.adapters.api import AuthenticationMiddleware, api_keys
 from merge3d_server.api import chat, docs, locate, merges, models, scenes
 from merge3d_server.api.access import PLAYGROUND, AccessCheck
 from merge3d_server.api.admission import Admission
 from merge3d_server.api.errors import STATUSES, error_response, explain
-from merge3d_server.api.intake import Intake
-from merge3d_server.api.metrics import CACHE_BYTES
-from merge3d_server.api.prompts import Prompts
+from merge3d_server.api.services import Services
 from merge3d_server.api.shutdown import faults, supervise
-from merge3d_server.api.urls import Urls
-from merge3d_server.encoding.worker import EncoderError
+from merge3d_server.encoding.handle import EncoderError
 from merge3d_server.settings import Settings
 
 # vLLM's other routes would ignore the options, skip the checks on frames, or change the engine.
@@ -67,20 +61,11 @@ class Endpoints:
 
     async def init_state(self, engine_client: Any, state: Any, args: Namespace) -> None:
         torch.set_num_threads(1)  # frames are resized side by side, one thread each
-        model, encoders = engine_client.model_config, engine_client.renderer.encoders
-        settings, config = Settings.of(model), model.hf_config
-        Image.MAX_IMAGE_PIXELS = settings.max_frame_pixels
-        urls = Urls(model.allowed_media_domains or [], model.allowed_local_media_path)
-        layout = family_of(config).layout(config, settings.max_frame_tokens)
-        intake = Intake(layout, settings, urls, available_cpu_count())
-        state.intake, state.encoders = intake, encoders
-        state.setup = models.setup_of(args, model)
-        state.online_renderer.preprocess_chat = Prompts(state)
-        CACHE_BYTES.labels("encoder").set_function(lambda: encoders.cache_bytes)
-        CACHE_BYTES.labels("frames").set_function(lambda: intake.reader.cache.nbytes)
-        CACHE_BYTES.labels("scenes").set_function(lambda: intake.scenes.cache.nbytes)
-        await asyncio.gather(*(asyncio.wrap_future(worker.ready) for worker in encoders.workers))
-        supervise(self._app, args.shutdown_timeout, settings.hang_seconds)
+        state.services = services = Services(state, args)
+        Image.MAX_IMAGE_PIXELS = services.settings.max_frame_pixels
+        for handle in services.encoders.handles:
+            await asyncio.wrap_future(handle.ready)
+        supervise(self._app, args.shutdown_timeout, services.settings.hang_seconds)
 
 
 def _guarded_stack(app: FastAPI) -> ASGIApp:
@@ -103,10 +88,6 @@ def _guarded_stack(app: FastAPI) -> ASGIApp:
     access = Middleware(AccessCheck, api_keys(args), args.allowed_origins, hosts)
     app.user_middleware[cors + 1 : cors + 1] = access, Middleware(Admission, settings)
     return FastAPI.build_middleware_stack(app)
-
-
-def api_keys(args: Namespace) -> list[str]:
-    return [key for key in args.api_key or [envs.VLLM_API_KEY] if key]
 
 
 async def _page(file: Path, request: Request) -> Response:

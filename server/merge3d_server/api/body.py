@@ -6,7 +6,6 @@ import secrets
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
-from contextvars import ContextVar
 from tempfile import SpooledTemporaryFile
 from typing import Any
 
@@ -22,8 +21,6 @@ _AHEAD = 2048  # bytes, more than `_PAYLOAD` can span
 _PAYLOAD = re.compile(
     rb'url"\s{0,64}:\s{0,64}"(?i: ?data:(?:[^"\\]|\\.){0,256}?base64 ?,)?(?=[\w+/\\%=, -]{1024})'
 )
-
-current_body: ContextVar["JsonBody | None"] = ContextVar("current_body", default=None)
 
 
 class Inflater:

@@ -1,29 +1,23 @@
 """vLLM's chat and responses routes with the `merge3d` field, and /v1/ask on top of them."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
-from itertools import accumulate
 from typing import Annotated, Any
 
 from fastapi import APIRouter, File, Request, Response
 from pydantic import BaseModel, Field, model_validator
-from vllm.entrypoints.openai.chat_completion.api_router import create_chat_completion
-from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-from vllm.entrypoints.openai.responses.api_router import create_responses
-from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
-from vllm.entrypoints.serve.tokenize import api_router as tokenization
-from vllm.entrypoints.serve.tokenize.protocol import (
-    DetokenizeRequest,
-    TokenizeChatRequest,
-    TokenizeCompletionRequest,
-)
 
+from merge3d.capture.loader import Files
 from merge3d.errors import InputError
 from merge3d.options import Options
+from merge3d_server.adapters import api as vllm
 from merge3d_server.api.errors import ERRORS, fail_fast
 from merge3d_server.api.fields import check_fields
 from merge3d_server.api.forms import CaptureForm, FormRoute
-from merge3d_server.api.intake import Shown
-from merge3d_server.api.metrics import report
+from merge3d_server.api.services import Services
+from merge3d_server.metrics import report
+from merge3d_server.prompting.builder import ScenePrompt
+from merge3d_server.prompting.turns import read_messages
 
 router = APIRouter(responses=ERRORS, route_class=FormRoute)
 _STREAM: dict[int | str, Any] = {200: {"content": {"text/event-stream": {}}}}
@@ -34,9 +28,6 @@ class _WithOptions(BaseModel):
     merge3d: Options | None = Field(
         default=None, description="Options that are left out take the server's defaults."
     )
-    _visual_tokens: dict[str, int] = {}  # before and after merging, once the frames are read
-    _shown: list[Shown] = []
-    _cold: bool = False
 
     @model_validator(mode="before")
     @classmethod
@@ -48,19 +39,19 @@ class _WithOptions(BaseModel):
         return data
 
 
-class ChatRequest(ChatCompletionRequest, _WithOptions):
+class ChatRequest(vllm.ChatCompletionRequest, _WithOptions):
     pass
 
 
-class SceneResponsesRequest(ResponsesRequest, _WithOptions):
+class SceneResponsesRequest(vllm.ResponsesRequest, _WithOptions):
     store: bool | None = False
 
 
-class TokenizeRequest(TokenizeChatRequest, _WithOptions):
+class TokenizeRequest(vllm.TokenizeChatRequest, _WithOptions):
     pass
 
 
-for _model in (ChatRequest, SceneResponsesRequest, TokenizeRequest, DetokenizeRequest):
+for _model in (ChatRequest, SceneResponsesRequest, TokenizeRequest, vllm.DetokenizeRequest):
     fail_fast(_model)
 
 
@@ -74,70 +65,93 @@ class AskForm(Options, CaptureForm):
 @router.post("/v1/chat/completions", responses=_STREAM)
 async def chat_completions(request: ChatRequest, raw_request: Request) -> Response:
     """OpenAI's chat completions. All `image_url` and `video_url` parts form one scene."""
-    return await _answer(create_chat_completion, request, raw_request)
+    return await _answer(vllm.create_chat_completion, request, raw_request)
 
 
 @router.post("/v1/responses", responses=_STREAM)
 async def responses(request: SceneResponsesRequest, raw_request: Request) -> Response:
     """OpenAI's responses. All `input_image` parts form one scene."""
-    return await _answer(create_responses, request, raw_request)
+    return await _answer(vllm.create_responses, request, raw_request)
 
 
 @router.post("/v1/ask", responses=_STREAM)
 async def ask(form: Annotated[AskForm, File()], raw_request: Request) -> Response:
     """Upload frames with a question, and get a chat completion or its stream."""
     request = ChatRequest(
-        messages=[],
+        messages=[{"role": "user", "content": form.question}],
         stream=form.stream,
         stream_options={"include_usage": True} if form.stream else None,
         max_completion_tokens=form.max_tokens,
         temperature=form.temperature,
         merge3d=Options.parse(form.only(await raw_request.form())),
     )
-    frames = {"type": "image_url", "image_url": form}
-    request.messages = [{"role": "user", "content": [frames, form.question]}]
-    return await _answer(create_chat_completion, request, raw_request)
+    upload = await asyncio.to_thread(form.files)
+    return await _answer(vllm.create_chat_completion, request, raw_request, upload)
 
 
 @router.post("/tokenize")
 async def tokenize(
-    request: TokenizeRequest | TokenizeCompletionRequest, raw_request: Request
+    request: TokenizeRequest | vllm.TokenizeCompletionRequest, raw_request: Request
 ) -> Response:
     """The merged prompt's tokens, with no encoder run."""
     if isinstance(request, TokenizeRequest):
-        _gather_options(request, raw_request)
-    return await tokenization.tokenize(request, raw_request) or Response(status_code=499)
+        return await _answer(vllm.tokenize, request, raw_request, encode=False)
+    return await vllm.tokenize(request, raw_request) or Response(status_code=499)
 
 
 async def _answer(
-    route: Callable[..., Awaitable[Response | None]], request: Any, raw_request: Request
+    route: Callable[..., Awaitable[Response | None]],
+    request: Any,
+    raw_request: Request,
+    upload: Files = (),
+    encode: bool = True,
 ) -> Response:
-    check_fields(request)
-    request._cold = "x-merge3d-cold" in raw_request.headers  # for timing: no encoding is reused
-    _gather_options(request, raw_request)
-    response = await route(request, raw_request)
+    """Run one of vLLM's routes on our prompt. An upload's frames come before the first turn."""
+    app: Services = raw_request.app.state.services
+    if encode:
+        check_fields(request)
+    options = _options(request, raw_request)
+    payloads = getattr(raw_request.state, "payloads", None)
+    cold = "x-merge3d-cold" in raw_request.headers  # for timing
+    built = None
+
+    async def write(messages: list[Any], engine: vllm.EngineRequest) -> None:
+        nonlocal built
+        turns, urls = await asyncio.to_thread(read_messages, messages)
+        if upload:
+            turns[0].parts.insert(0, None)
+        media = upload or urls
+        built = await app.prompts.build(turns, media, options, engine, payloads, encode, cold)
+
+    with app.hook.using(request, write):
+        response = await route(request, raw_request)
     if response is None:  # the client hung up
         return Response(status_code=499)
-    if response.status_code == 200 and request._shown:
-        response.headers.update(_frame_headers(request._shown))
-        for moment, count in request._visual_tokens.items():
-            response.headers[f"X-Visual-Tokens-{moment}"] = str(count)
-            report(f"visual_tokens_{moment}", count)
+    if response.status_code == 200 and built and encode:
+        response.headers.update(_headers(built))
+        report("visual_tokens_before", built.shown.scene.tokens)
+        report("visual_tokens_after", built.kept_tokens)
     return response
 
 
-def _frame_headers(media: list[Shown]) -> dict[str, str]:
-    starts = [0, *accumulate(medium.sent for medium in media)]
-    shown = {at + i: f for at, m in zip(starts, media, strict=False) for i, f in m.frames.items()}
-    headers = {"X-Frames": str(len(shown)), "X-Frames-Sent": str(starts[-1])}
-    if len(shown) < starts[-1]:
-        headers["X-Keyframes"] = ",".join(map(str, shown))
-    times = ["" if frame.time is None else f"{frame.time:.3f}" for frame in shown.values()]
-    return headers | ({"X-Frame-Times": ",".join(times)} if any(times) else {})
+def _headers(built: ScenePrompt) -> dict[str, str]:
+    shown, indices = built.shown, built.shown.scene.keyframes
+    headers = {
+        "X-Visual-Tokens-Before": str(shown.scene.tokens),
+        "X-Visual-Tokens-After": str(built.kept_tokens),
+        "X-Frames": str(len(indices)),
+        "X-Frames-Sent": str(shown.sent),
+    }
+    if len(indices) < shown.sent:
+        headers["X-Keyframes"] = ",".join(map(str, indices))
+    times = ["" if time is None else f"{time:.3f}" for time in shown.times]
+    if any(times):
+        headers["X-Frame-Times"] = ",".join(times)
+    return headers
 
 
-def _gather_options(request: Any, raw_request: Request) -> None:
-    """Complete `request.merge3d`. No option may be lost or contradicted."""
+def _options(request: Any, raw_request: Request) -> Options:
+    """From the body, the model's name and the defaults. No option may be lost or contradicted."""
     for name in [*(request.model_extra or ()), *(request.chat_template_kwargs or ())]:
         if name in Options.model_fields or name.lower().replace("_", "") == "merge3d":
             raise InputError(
@@ -152,4 +166,4 @@ def _gather_options(request: Any, raw_request: Request) -> None:
         for option, value in Options.parse(named).given().items():
             if options.setdefault(option, value) != value:
                 raise InputError(f"{option} is given twice, as {options[option]} and {value}")
-    request.merge3d = raw_request.app.state.intake.options(options)
+    return raw_request.app.state.services.options(options)

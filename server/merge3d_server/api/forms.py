@@ -1,15 +1,16 @@
 """The multipart fields that bring a capture."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import IO, Any
 
 from fastapi import Request, UploadFile
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from merge3d.capture.cameras import Camera, check_count, parse_cameras
+from merge3d.capture.cameras import check_count, parse_cameras
+from merge3d.capture.sent import SentFile
 from merge3d.errors import InputError
-from merge3d.media.reader import File
 from merge3d_server.settings import MB
 
 CAMERAS_BYTES = 8 * MB
@@ -31,21 +32,23 @@ class CaptureForm(BaseModel):
         """A page's form sends the fields that were left empty too."""
         return {name: value for name, value in values.items() if value not in ("", [""])}
 
-    def files(self) -> list[File]:
-        return [File(f.file, f.filename or "", len(self.frames) == 1) for f in self.frames]
-
-    def ranges(self) -> list[tuple[IO[bytes], Camera]]:
-        """Each frame's depth image and camera."""
+    def files(self) -> list[SentFile[IO[bytes]]]:
+        names = [frame.filename or "" for frame in self.frames]
+        files = [
+            SentFile[IO[bytes]](frame.file, name=name, moving=len(names) == 1)
+            for frame, name in zip(self.frames, names, strict=True)
+        ]
         if not (self.depths and self.cameras):
             if self.depths or self.cameras:
                 raise InputError("depths and cameras go together: send both, or neither")
-            return []
-        names, sent = [frame.filename or "" for frame in self.frames], self.cameras
+            return files
         check_count("depths", len(self.depths), names)
+        sent = self.cameras
         text = sent if isinstance(sent, str) else sent.file.read(CAMERAS_BYTES + 1)
         if len(text) > CAMERAS_BYTES:
             raise InputError(f"cameras is too large; the limit is {CAMERAS_BYTES // MB} MB")
-        return list(zip((d.file for d in self.depths), parse_cameras(text, names), strict=True))
+        measured = zip(files, self.depths, parse_cameras(text, names), strict=True)
+        return [replace(file, depth=depth.file, camera=camera) for file, depth, camera in measured]
 
 
 class FormRoute(APIRoute):
@@ -62,5 +65,5 @@ class FormRoute(APIRoute):
 
 class _LongRequest(Request):
     def form(self, **_: Any) -> Any:
-        files = 2 * self.app.state.intake.settings.most_frames + 2
+        files = 2 * self.app.state.services.settings.most_frames + 2
         return super().form(max_files=files, max_fields=64, max_part_size=CAMERAS_BYTES)

@@ -3,13 +3,14 @@
 from typing import Annotated, Literal
 
 import numpy as np
-from fastapi import APIRouter, Request
+from fastapi import APIRouter
 from pydantic import BaseModel, ConfigDict, Field
 
 from merge3d.capture.locate import locate_box, locate_box_3d, locate_pixel
 from merge3d.errors import InputError
 from merge3d_server.api.errors import ERRORS
-from merge3d_server.api.scenes import SceneId, shots_of
+from merge3d_server.api.scenes import SceneId, stored_frames
+from merge3d_server.api.services import App
 
 router = APIRouter(prefix="/v1/scenes", responses=ERRORS)
 Number = Annotated[float, Field(strict=True, gt=-1e9, lt=1e9)]
@@ -35,7 +36,7 @@ class Target(BaseModel):
     )
 
 
-class Place(BaseModel):
+class Location(BaseModel):
     point: list[float] = Field(description="In world metres.")
     bbox_3d: list[float] | None = Field(default=None, description="For a box: in the world.")
     surface: list[float] | None = Field(
@@ -44,22 +45,22 @@ class Place(BaseModel):
 
 
 @router.post("/{scene_id}/locate", response_model_exclude_none=True)
-def locate(scene_id: SceneId, target: Target, request: Request) -> Place:
+def locate(scene_id: SceneId, target: Target, app: App) -> Location:
     """Where a pixel or a box lies in the world, by the frame's depth and pose."""
-    intake, flat = request.app.state.intake, target.pixel or target.bbox_2d
+    flat = target.pixel or target.bbox_2d
     if [target.pixel, target.bbox_2d, target.bbox_3d].count(None) != 2:
         raise InputError("send one of pixel, bbox_2d and bbox_3d")
-    shot = shots_of(intake.scenes.get(scene_id), [target.frame], 400)[target.frame]
+    frame = stored_frames(app.store.get(scene_id), [target.frame], 400)[target.frame]
     try:
-        depth = shot.measured()
+        depth = frame.read_depth()
         if not flat:
             if len(box := target.bbox_3d or []) not in (6, 9):
                 raise InputError("bbox_3d must have 9 numbers, or 6 with no angles")
-            return Place(**locate_box_3d(depth, box))
+            return Location(**locate_box_3d(depth, box))
         values = np.reshape(flat, (-1, 2))
         if target.units != "pixels":
-            whole = intake.layout.box_units(shot.size) if target.units == "model" else 1
+            whole = app.layout.box_units(frame.size) if target.units == "model" else 1
             values = np.stack(depth.pixels(*(values / whole).T), axis=1)
-        return Place(**(locate_pixel if target.pixel else locate_box)(depth, [*values.flat]))
+        return Location(**(locate_pixel if target.pixel else locate_box)(depth, [*values.flat]))
     except InputError as error:
         raise InputError(f"frame {target.frame}: {error}") from None

@@ -2,21 +2,21 @@
 
 import asyncio
 import io
-from dataclasses import replace
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
-from vllm.entrypoints.serve.utils.api_utils import with_cancellation
 
 from merge3d.layers.groups import kept_count
 from merge3d.merge import picture
 from merge3d.merge.plan import Plan
 from merge3d.options import Options
 from merge3d.scene import Scene
+from merge3d_server.adapters.api import with_cancellation
 from merge3d_server.api.errors import ERRORS
 from merge3d_server.api.scenes import SceneId
-from merge3d_server.api.urls import Link
+from merge3d_server.prompting.media import STORED
+from merge3d_server.prompting.urls import MediaUrl
 
 router = APIRouter(prefix="/v1/scenes", responses=ERRORS)
 
@@ -73,11 +73,9 @@ async def merge_png(
 
 @with_cancellation  # which gives None if the client hangs up
 async def _plan(scene_id: str, request: Request, query: Options) -> tuple[Scene, Options, Plan]:
-    intake = request.app.state.intake
-    options = intake.options(query.only(request.query_params))
-    (shown,) = await intake.read([Link(f"scene:{scene_id}", False)], options.keyframes)
-    scene = intake.layout.scene(list(shown.frames.values()), options.fit)
-    scene = replace(scene, keyframes=tuple(shown.frames))
+    app = request.app.state.services
+    options = app.options(query.only(request.query_params))
+    scene = (await app.media.load([MediaUrl(STORED + scene_id)], options)).scene
     if kept_count(scene.tokens, options.retention) == scene.tokens:
         return scene, options, Plan.identity(scene.tokens)
-    return scene, options, (await request.app.state.encoders.merge(scene, options)).plan
+    return scene, options, (await app.encoders.merge(scene, options)).plan

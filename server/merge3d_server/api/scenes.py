@@ -4,25 +4,26 @@ import asyncio
 import io
 import threading
 from concurrent.futures import Future
-from typing import Annotated, Any, Literal
+from contextlib import suppress
+from typing import Annotated, Any
 from urllib.parse import unquote
 from weakref import WeakValueDictionary
 
 from fastapi import APIRouter, Depends, File, Header, HTTPException, Path, Query, Request, Response
-from pydantic import BaseModel, Field
-from vllm.entrypoints.serve.utils.api_utils import with_cancellation
 
 from merge3d.capture.archive import Archive
-from merge3d.capture.keyframes import choose, shown_count
-from merge3d.capture.reading import decode_shot, frames_of, take_shots
-from merge3d.capture.shot import Shot
+from merge3d.capture.stored import StoredFrame
 from merge3d.errors import DamagedSceneError
 from merge3d.media.images import Decoded
 from merge3d.options import Options
-from merge3d_server.api.errors import ERRORS
-from merge3d_server.api.forms import CaptureForm, FormRoute
-from merge3d_server.api.intake import Intake
-from merge3d_server.api.store import Summary, check_name, id_of
+from merge3d_server.adapters.api import with_cancellation
+from merge3d_server.api import schemas
+from merge3d_server.api.errors import ERRORS, STATUSES
+from merge3d_server.api.forms import FormRoute
+from merge3d_server.api.services import App
+from merge3d_server.prompting.media import STORED
+from merge3d_server.prompting.urls import MediaUrl
+from merge3d_server.store import SceneSummary, check_name, id_of
 
 router = APIRouter(prefix="/v1/scenes", responses=ERRORS, route_class=FormRoute)
 _preparing = WeakValueDictionary[str, Future[Any]]()  # encodings that began with an upload
@@ -39,159 +40,100 @@ IdempotencyKey = Annotated[
 ]
 
 
-class StoreForm(CaptureForm):
-    name: str | None = Field(default=None, description="Keeps the scene on disk, for all clients.")
-
-
-class AppendForm(CaptureForm):
-    only_new: bool = Field(default=False, description="Leave out frames that the scene has.")
-
-
-class StoredScene(BaseModel):
-    id: str = Field(description="The image URL `scene:ID` stands for the scene.")
-    name: str | None
-    frames: int
-    visual_tokens: int = Field(description="Of the keyframes, before merging.")
-
-
-class GrownScene(StoredScene):
-    added: int = Field(description="How many frames this request added.")
-    skipped: int = Field(description="With `only_new`: how many the scene had already.")
-
-
-class Keyframe(BaseModel):
-    index: int = Field(description="In the scene, from 0.")
-    source: str = Field(description="The file's name.")
-    time: float | None = Field(description="Seconds into a video.")
-
-
-class SceneWithKeyframes(StoredScene):
-    revision: str = Field(description="Changes whenever the scene grows or is replaced.")
-    keyframes: list[Keyframe] = Field(description="In the order that the model sees them.")
-
-
-class FrameFacts(Keyframe):
-    width: int
-    height: int
-    camera_to_world: list[list[float]] | None
-
-
-class Unreadable(BaseModel):
-    id: str
-    reason: str
-
-
-class Scenes(BaseModel):
-    object: Literal["list"] = "list"
-    data: list[StoredScene]
-    unreadable: list[Unreadable] = Field(description="Scenes whose file is damaged or locked.")
-
-
-class Frames(BaseModel):
-    object: Literal["list"] = "list"
-    data: list[FrameFacts]
-
-
-class Deleted(BaseModel):
-    id: str
-    deleted: bool = True
-
-
-@router.post("", response_model=StoredScene)
+@router.post("", response_model=schemas.StoredScene)
 @with_cancellation
 async def store(
-    form: Annotated[StoreForm, File()], raw_request: Request, idempotency_key: IdempotencyKey = None
-) -> StoredScene:
+    form: Annotated[schemas.StoreForm, File()],
+    raw_request: Request,
+    app: App,
+    idempotency_key: IdempotencyKey = None,
+) -> schemas.StoredScene:
     """With no name, the scene stays in memory until it is deleted, evicted or the server stops."""
-    intake, encoders = raw_request.app.state.intake, raw_request.app.state.encoders
-    options = intake.options({})
 
-    def work(cancelled: threading.Event) -> tuple[Summary, Any]:
+    def work(cancelled: threading.Event) -> SceneSummary:
         if form.name is not None:
             check_name(form.name)
-        shots = _shots(intake, form, cancelled)
-        count = shown_count(len(shots), options.keyframes, intake.settings.max_frames)
-        shown = [shots[index] for index in choose(shots, count)]
-        scene = intake.layout.scene(frames_of(intake.reader, shown, cancelled), options.fit)
-        return intake.scenes.add(form.name, shots, idempotency_key), scene
+        frames = app.loader.to_store(form.files(), cancelled)
+        return app.store.add(form.name, frames, idempotency_key)
 
-    summary, scene = await intake.run(work)
-    if future := encoders.prepare(scene, options):
-        _preparing[summary.id] = future
-    return _stored(intake, summary)
+    summary, options = await app.media.run(work), app.options({})
+    with suppress(*STATUSES):  # it is stored, whatever has become of it since
+        loaded = await app.media.load([MediaUrl(STORED + summary.id)], options)
+        if future := app.encoders.prepare(loaded.scene, options):
+            _preparing[summary.id] = future
+    return _stored(app, summary)
 
 
-@router.post("/{scene_id}/frames", response_model=GrownScene)
+@router.post("/{scene_id}/frames", response_model=schemas.GrownScene)
 @with_cancellation
 async def append(
-    form: Annotated[AppendForm, File()],
+    form: Annotated[schemas.AppendForm, File()],
     raw_request: Request,
     scene_id: SceneId,
+    app: App,
     idempotency_key: IdempotencyKey = None,
-) -> StoredScene:
+) -> schemas.GrownScene:
     """Add frames at the scene's end: all of them, or none."""
-    intake = raw_request.app.state.intake
 
-    def work(cancelled: threading.Event) -> StoredScene:
-        intake.scenes.get(scene_id)  # an unknown scene is refused before any frame is decoded
-        shots = _shots(intake, form, cancelled)
-        summary = intake.scenes.append(scene_id, shots, idempotency_key, form.only_new)
-        skipped = len(shots) - summary.added
-        return GrownScene(**dict(_stored(intake, summary)), added=summary.added, skipped=skipped)
+    def work(cancelled: threading.Event) -> schemas.GrownScene:
+        app.store.get(scene_id)  # an unknown scene is refused before any frame is decoded
+        frames = app.loader.to_store(form.files(), cancelled)
+        summary = app.store.append(scene_id, frames, idempotency_key, form.only_new)
+        skipped = len(frames) - summary.added
+        stored = dict(_stored(app, summary))
+        return schemas.GrownScene(**stored, added=summary.added, skipped=skipped)
 
-    return await intake.run(work)
+    return await app.media.run(work)
 
 
 @router.get("")
-async def named(request: Request) -> Scenes:
+async def named(app: App) -> schemas.Scenes:
     """The scenes that have names."""
-    intake = request.app.state.intake
-    summaries, faults = await asyncio.to_thread(intake.scenes.named)
+    summaries, faults = await asyncio.to_thread(app.store.named)
     scenes = []
     for summary in summaries:
         try:
-            scenes.append(_stored(intake, summary))
+            scenes.append(_stored(app, summary))
         except (ValueError, TypeError, ArithmeticError):
             faults[summary.id] = str(DamagedSceneError("its name or a frame's size is wrong"))
-    return Scenes(
+    return schemas.Scenes(
         data=sorted(scenes, key=lambda scene: scene.name or ""),
-        unreadable=[Unreadable(id=id, reason=reason) for id, reason in faults.items()],
+        unreadable=[schemas.Unreadable(id=id, reason=reason) for id, reason in faults.items()],
     )
 
 
 @router.get("/{scene_id}")
 def show(
-    scene_id: SceneId, query: Annotated[Options, Query()], request: Request
-) -> SceneWithKeyframes:
+    scene_id: SceneId, query: Annotated[Options, Query()], request: Request, app: App
+) -> schemas.SceneWithKeyframes:
     """The scene, and the frames that a request with these options shows the model."""
-    intake = request.app.state.intake
-    options = intake.options(query.only(request.query_params))
-    header, shots = intake.scenes.keyframes(intake.scenes.get(scene_id), options.keyframes)
-    return SceneWithKeyframes(
-        id=scene_id,
-        name=header.name,
-        frames=header.frames,
+    options, archive = app.options(query.only(request.query_params)), app.store.get(scene_id)
+    with archive.transaction():
+        header = archive.header()
+        _, shown = app.loader.keyframes(archive, options.keyframes)
+    summary = SceneSummary(scene_id, header, [frame.size for frame in shown.values()])
+    return schemas.SceneWithKeyframes(
+        **dict(_stored(app, summary)),
         revision=f"{header.nonce}-{header.frames}",
-        visual_tokens=intake.layout.tokens([shot.size for shot in shots.values()]),
-        keyframes=[Keyframe(index=i, source=s.source, time=s.time) for i, s in shots.items()],
+        keyframes=[_facts(index, frame) for index, frame in shown.items()],
     )
 
 
 @router.delete("/{scene_id}")
-async def delete(scene_id: SceneId, request: Request) -> Deleted:
-    await asyncio.to_thread(request.app.state.intake.scenes.delete, scene_id)
+async def delete(scene_id: SceneId, app: App) -> schemas.Deleted:
+    await asyncio.to_thread(app.store.delete, scene_id)
     if future := _preparing.get(scene_id):
         future.cancel()
-    return Deleted(id=scene_id)
+    return schemas.Deleted(id=scene_id)
 
 
 @router.get("/{scene_id}/frames")
 def frames(
-    scene_id: SceneId, request: Request, index: Annotated[list[int] | None, Query()] = None
-) -> Frames:
+    scene_id: SceneId, app: App, index: Annotated[list[int] | None, Query()] = None
+) -> schemas.Frames:
     """Every frame, or those asked for, with its size as sent and its pose."""
-    shots = shots_of(request.app.state.intake.scenes.get(scene_id), index)
-    return Frames(data=[_facts(*pair) for pair in shots.items()])
+    found = stored_frames(app.store.get(scene_id), index)
+    return schemas.Frames(data=[_facts(*pair) for pair in found.items()])
 
 
 @router.get(
@@ -202,7 +144,7 @@ def frames(
 def frame(
     scene_id: SceneId,
     index: int,
-    request: Request,
+    app: App,
     side: Annotated[int, Query(gt=0, le=4096, description="The longest side wanted.")] = 4096,
 ) -> Response:
     """That frame, upright and in sRGB."""
@@ -212,35 +154,31 @@ def frame(
         seen.image.save(file := io.BytesIO(), "PNG", compress_level=1, icc_profile=None)
         return file.getvalue()
 
-    intake = request.app.state.intake
-    shot = shots_of(intake.scenes.get(scene_id), [index])[index]
-    return Response(decode_shot(intake.reader, shot, encode), media_type="image/png")
+    stored = stored_frames(app.store.get(scene_id), [index])[index]
+    return Response(app.loader.decode(stored, encode), media_type="image/png")
 
 
-def shots_of(archive: Archive, indices: list[int] | None, status: int = 404) -> dict[int, Shot]:
+def stored_frames(
+    archive: Archive, indices: list[int] | None, status: int = 404
+) -> dict[int, StoredFrame]:
     try:
-        return archive.shots(indices)
+        return archive.frames(indices)
     except IndexError as error:
         raise HTTPException(status, str(error)) from None
 
 
-def _shots(intake: Intake, form: CaptureForm, cancelled: threading.Event) -> list[Shot]:
-    parts = take_shots(intake.reader, form.files(), form.ranges(), cancelled)
-    return [shot for part in parts for shot in part]
-
-
-def _stored(intake: Intake, summary: Summary) -> StoredScene:
+def _stored(app: App, summary: SceneSummary) -> schemas.StoredScene:
     name, _, frames = summary.header
-    tokens = intake.layout.tokens(summary.sizes)
-    return StoredScene(id=summary.id, name=name, frames=frames, visual_tokens=tokens)
+    tokens = app.layout.tokens(summary.sizes)
+    return schemas.StoredScene(id=summary.id, name=name, frames=frames, visual_tokens=tokens)
 
 
-def _facts(index: int, shot: Shot) -> FrameFacts:
-    return FrameFacts(
+def _facts(index: int, frame: StoredFrame) -> schemas.FrameFacts:
+    return schemas.FrameFacts(
         index=index,
-        source=shot.source,
-        time=shot.time,
-        width=shot.size[0],
-        height=shot.size[1],
-        camera_to_world=shot.camera.pose if shot.camera else None,
+        source=frame.source,
+        time=frame.time,
+        width=frame.size[0],
+        height=frame.size[1],
+        camera_to_world=frame.camera.pose if frame.camera else None,
     )

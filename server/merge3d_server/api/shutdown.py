@@ -24,7 +24,7 @@ faults: list[str] = []
 
 def supervise(app: FastAPI, drain_seconds: int, hang_seconds: int) -> None:
     inner, asked = app.router.lifespan_context, asyncio.Event()
-    engine, encoders = app.state.engine_client, app.state.encoders
+    engine, encoders = app.state.engine_client, app.state.services.encoders
 
     def stop(seconds: int) -> None:
         app.state.server.config.timeout_graceful_shutdown = seconds

@@ -12,8 +12,8 @@ from merge3d.layers.groups import kept_count
 from merge3d.meter import Report
 from merge3d.options import TUNED, Options
 from merge3d.scene import Scene
+from merge3d_server.encoding.handle import EncoderHandle
 from merge3d_server.encoding.wire import Job, Setup
-from merge3d_server.encoding.worker import Worker
 
 MAX_FAILED_STARTS = 5  # in a row, on one device
 
@@ -32,12 +32,14 @@ class Pool:
         self._merged: ByteCache[Merged] = ByteCache(cache_bytes)  # a follow-up needs no encoder
         self._report, self._numbers = report, count()
         self._failed_starts = [0] * len(setups)
-        self.workers: list[Worker] = []
-        self.workers += (Worker(setup, report, self._restart, first=True) for setup in setups)
+        self.handles: list[EncoderHandle] = []
+        self.handles += (
+            EncoderHandle(setup, report, self._restart, first=True) for setup in setups
+        )
 
     @property
     def cache_bytes(self) -> float:
-        return self._merged.nbytes + sum(worker.cache_bytes for worker in self.workers)
+        return self._merged.nbytes + sum(handle.cache_bytes for handle in self.handles)
 
     async def merge(self, scene: Scene, options: Options) -> Merged:
         """Cancelling the task stops the work, unless another request shares it."""
@@ -58,43 +60,43 @@ class Pool:
 
     def _abandon(self, scene: Scene) -> None:
         """Stop preparing these frames: a request has said what it needs."""
-        for worker in self.workers:
-            for job, future in list(worker.jobs.values()):
+        for handle in self.handles:
+            for job, future in list(handle.jobs.values()):
                 if job.background and set(job.scene.digests) & set(scene.digests):
                     future.cancel()
 
     def close(self) -> None:
         self.closed = True
-        for worker in self.workers:
-            worker.process.kill()
+        for handle in self.handles:
+            handle.process.kill()
 
     def _submit(self, job: Job) -> Future[Merged]:
-        worker = self._choose(job)
-        worker.seen.update(dict.fromkeys(_frames(job), True))
-        return worker.submit(job)
+        handle = self._choose(job)
+        handle.seen.update(dict.fromkeys(_frames(job), True))
+        return handle.submit(job)
 
-    def _choose(self, job: Job) -> Worker:
-        """The worker that has seen half of the frames or more, or else the one with least to do."""
+    def _choose(self, job: Job) -> EncoderHandle:
+        """The encoder that has seen half of the frames or more, or else the least busy one."""
         frames = _frames(job)
 
-        def cost(worker: Worker) -> tuple[int, bool, int]:
-            seen = sum(frame in worker.seen for frame in frames)
-            load = sum(len(other.scene.views) for other, _ in list(worker.jobs.values()))
-            return -seen * (2 * seen >= len(frames)), not worker.ready.done(), load
+        def cost(handle: EncoderHandle) -> tuple[int, bool, int]:
+            seen = sum(frame in handle.seen for frame in frames)
+            load = sum(len(other.scene.views) for other, _ in list(handle.jobs.values()))
+            return -seen * (2 * seen >= len(frames)), not handle.ready.done(), load
 
-        return min(self.workers, key=cost)
+        return min(self.handles, key=cost)
 
-    def _restart(self, dead: Worker) -> None:
+    def _restart(self, dead: EncoderHandle) -> None:
         if self.closed:
             return
-        slot = self.workers.index(dead)
+        slot = self.handles.index(dead)
         self._failed_starts[slot] = self._failed_starts[slot] + 1 if dead.ready.exception() else 0
         if self._failed_starts[slot] >= MAX_FAILED_STARTS:
             return self.close()
         logging.error("merge3d: the encoder on %s stopped; starting another", dead.setup.device)
         self._report("encoder_restarts", 1)
         try:
-            self.workers[slot] = Worker(dead.setup, self._report, self._restart, first=False)
+            self.handles[slot] = EncoderHandle(dead.setup, self._report, self._restart, first=False)
         except OSError:  # no memory for a process
             self.close()
 

@@ -20,7 +20,7 @@ from merge3d.backbones import family_of
 from merge3d.backbones.backbone import Backbone
 from merge3d.encoder import Encoder, Merged
 from merge3d.layers.weights import Weights, read_checkpoint
-from merge3d.rehearsal import gpu_bytes, rehearse
+from merge3d.warmup import gpu_bytes, warm_up
 from merge3d_server import allocator
 from merge3d_server.encoding import wire
 from merge3d_server.encoding.buffers import Lender
@@ -47,7 +47,7 @@ def main(link: socket.socket, loans: socket.socket) -> None:
     if setup.compiled:
         backbone.compile()
     if backbone.cold:
-        rehearse(backbone, 1)
+        warm_up(backbone, 1)
         allocator.release_freed_memory()  # what making them took
     share = 0.0
     if on_gpu:
@@ -57,8 +57,8 @@ def main(link: socket.socket, loans: socket.socket) -> None:
     send(wire.Ready(share))
 
     def report(name: str, amount: float) -> None:
-        send(wire.Measured(name, amount))
-        send(wire.Measured("cache_bytes", encoder.drafts.cache.nbytes))
+        send(wire.Metric(name, amount))
+        send(wire.Metric("cache_bytes", encoder.pipeline.cache.nbytes))
 
     def reply(result: wire.Done | wire.Failed) -> None:
         if isinstance(result, wire.Failed):

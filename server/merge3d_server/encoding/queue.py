@@ -13,11 +13,11 @@ from dataclasses import dataclass, field
 
 import torch
 
-from merge3d.drafts import Draft
 from merge3d.encoder import Encoder, Merged
 from merge3d.layers.steps import Steps
 from merge3d.merge.signals import Signals
-from merge3d.meter import Clock
+from merge3d.meter import StageTimer
+from merge3d.pipeline import PendingScene
 from merge3d_server.encoding.wire import Done, Failed, Job
 
 FRAME_WORK = 8  # an unseen frame's work, where a known frame in a new scene is 1
@@ -29,7 +29,7 @@ UPLOAD_GRACE = 0.1  # seconds. A question often follows its upload at once, with
 class _Task:
     """One encoding, and the jobs that share it."""
 
-    draft: Draft
+    pending: PendingScene
     rank: int
     steps: Steps[Signals] = field(init=False)
     signals: Signals | None = None  # once the steps have ended
@@ -60,9 +60,9 @@ class Queue:
         options, guided = job.options, self._encoder.needs_geometry(job.scene, job.options)
         key = job.scene.key, options.encoder_retention, guided, options.needs_3d_scores
         if key not in self._tasks:
-            draft = self._encoder.draft(job.scene, options)
-            work = FRAME_WORK * draft.unseen + (0 if draft.known else len(job.scene.views))
-            self._tasks[key] = task = _Task(draft, work.bit_length())
+            pending = self._encoder.start(job.scene, options)
+            work = FRAME_WORK * pending.unseen + (0 if pending.known else len(job.scene.views))
+            self._tasks[key] = task = _Task(pending, work.bit_length())
             task.steps = self._encode(task)
         self._tasks[key].jobs[job.number] = job
         self._arrivals[job.number] = arrival
@@ -90,7 +90,7 @@ class Queue:
         else:
             job = next(iter(task.jobs.values()))
             with self._failing([job.number]):
-                self._reply(Done(job.number, self._merge(task.signals, job, task.draft.clock)))
+                self._reply(Done(job.number, self._merge(task.signals, job, task.pending.timer)))
                 self.remove(job.number)
         share = OLDEST_SHARE - (task is tasks[0])
         contested = any(other.rank < tasks[0].rank for other in tasks)
@@ -105,15 +105,17 @@ class Queue:
         while task.background and time.perf_counter() < patience:
             time.sleep(UPLOAD_GRACE / 20)
             yield
-        drafts = self._encoder.drafts
-        return (yield from drafts.encode(task.draft, lambda: (t.draft for t in self._wanted())))
+        pipeline = self._encoder.pipeline
+        return (
+            yield from pipeline.encode(task.pending, lambda: (t.pending for t in self._wanted()))
+        )
 
-    def _merge(self, signals: Signals, job: Job, clock: Clock) -> Merged:
-        start = clock.now()
+    def _merge(self, signals: Signals, job: Job, timer: StageTimer) -> Merged:
+        start = timer.now()
         merged = self._encoder.merge(signals, job.options)
-        clock.add("merge", start)
+        timer.add("merge", start)
         plan = merged.plan.to("cpu")
-        clock.flush(wait=True)
+        timer.flush(wait=True)
         return Merged(merged.tokens, plan)
 
     @contextmanager

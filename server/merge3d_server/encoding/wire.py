@@ -70,7 +70,7 @@ class Alive:
 
 
 @dataclass(frozen=True)
-class Measured:
+class Metric:
     name: str
     amount: float
 

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from vllm.model_executor.models.config import VerifyAndUpdateConfig
-
 from merge3d_server import MODE
+from merge3d_server.adapters.engine import VerifyAndUpdateConfig
 
 
 class SceneConfig(VerifyAndUpdateConfig):

@@ -13,11 +13,15 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from vllm import ir
-from vllm.forward_context import get_forward_context, override_forward_context
-from vllm.model_executor.layers.activation import SiluAndMul
-from vllm.model_executor.layers.attention import Attention
-from vllm.model_executor.layers.layernorm import RMSNorm
+
+from merge3d_server.adapters.engine import (
+    Attention,
+    RMSNorm,
+    SiluAndMul,
+    get_forward_context,
+    ir,
+    override_forward_context,
+)
 
 MAX_STREAMS = 16  # each count has its own recording, which holds all the step's activations
 _CHANGING = "query_start_loc", "seq_lens", "block_table", "slot_mapping", "scheduler_metadata"
@@ -68,6 +72,9 @@ class _Step:
     def __init__(
         self, forward: Callable[..., Tensor], positions: Tensor, rows: Tensor, metadata: Any
     ) -> None:
+        for name, value in vars(metadata).items():
+            if isinstance(value, Tensor) and name not in _CHANGING:  # replays would keep this one
+                raise RuntimeError(f"a step whose attention reads {name} cannot be replayed")
         self._positions, self._rows = positions.clone(), rows.clone()
         self._changing = {name: getattr(metadata, name).detach() for name in _CHANGING}
         context, ours = get_forward_context(), replace(metadata, **self._changing)

@@ -8,14 +8,14 @@ import math
 import time
 from typing import Any
 
-from vllm.v1.core.sched import scheduler
+from merge3d_server.adapters.engine import Scheduler
 
 STEP_SECONDS = 0.3
 FIRST_CHUNK = 32  # prompt tokens in a step, until such a step has been timed
 LEAST_SHARE = 16  # of those, for each prompt
 
 
-class Scheduler(scheduler.Scheduler):
+class CpuScheduler(Scheduler):
     _chunk, _started = FIRST_CHUNK, -math.inf
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:

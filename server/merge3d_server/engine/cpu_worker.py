@@ -5,14 +5,13 @@ import os
 from typing import Any
 
 import torch
-from vllm.distributed import get_pp_group
-from vllm.v1.worker.cpu_worker import CPUWorker
 
 from merge3d_server import BLOCKTIME
+from merge3d_server.adapters.engine import CPUWorker, get_pp_group
 from merge3d_server.engine.cpu_replay import Replay, use_fused_kernels
 
 
-class Worker(CPUWorker):
+class CpuWorker(CPUWorker):
     def load_model(self, **keywords: Any) -> None:
         """vLLM allocates a later pipeline stage's inputs in its warm-up, which eager runs skip."""
         super().load_model(**keywords)

@@ -2,33 +2,29 @@
 
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
-from importlib import import_module
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from vllm.distributed import get_pp_group
-from vllm.model_executor.models.interfaces import SupportsMRoPE, SupportsMultiModal, SupportsPP
-from vllm.model_executor.models.utils import (
-    WeightsMapper,
-    _merge_multimodal_embeddings,
-    init_vllm_registered_model,
-    maybe_prefix,
-)
-from vllm.multimodal import MULTIMODAL_REGISTRY
-from vllm.sequence import IntermediateTensors
 
 from merge3d.backbones import family_of
-from merge3d.backbones.backbone import depths
 from merge3d.errors import CheckpointError
+from merge3d_server.adapters.engine import (
+    MULTIMODAL_REGISTRY,
+    IntermediateTensors,
+    SupportsMRoPE,
+    SupportsMultiModal,
+    SupportsPP,
+    WeightsMapper,
+    _merge_multimodal_embeddings,
+    get_pp_group,
+    init_vllm_registered_model,
+    maybe_prefix,
+    model_class,
+)
 from merge3d_server.engine.item import SceneInfo, SceneProcessor, prompt_positions
 
 _BODY = "language_model.model."
-# vLLM's variants that add a tower's deep features to their first layers.
-_DEEP = {
-    "Qwen3ForCausalLM": ("qwen3_vl", "Qwen3LLMForCausalLM"),
-    "Qwen3MoeForCausalLM": ("qwen3_vl_moe", "Qwen3MoeLLMForCausalLM"),
-}
 
 
 @MULTIMODAL_REGISTRY.register_processor(SceneProcessor, info=SceneInfo, dummy_inputs=lambda _: None)
@@ -51,26 +47,25 @@ class SceneModel(nn.Module, SupportsMultiModal, SupportsMRoPE, SupportsPP):
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         super().__init__()
         self.config, self._quantised = vllm_config.model_config.hf_config, vllm_config.quant_config
-        language, prefix = family_of(self.config).language, maybe_prefix(prefix, "language_model")
+        family, prefix = family_of(self.config), maybe_prefix(prefix, "language_model")
         text = deepcopy(self.config.get_text_config())
         self._one_axis = text.rope_parameters.pop("one_axis", False)
         if self._one_axis:
             del text.rope_parameters["mrope_section"]
         self._last_position = text.max_position_embeddings - 1
         with self._mark_language_model(vllm_config):
-            if language in _DEEP:
-                file, name = _DEEP[language]
-                build = getattr(import_module(f"vllm.model_executor.models.{file}"), name)
-                own = vllm_config.with_hf_config(text, architectures=[language])
+            if family.deep_language:
+                build = model_class(*family.deep_language)
+                own = vllm_config.with_hf_config(text, architectures=[family.language])
                 self.language_model = build(vllm_config=own, prefix=prefix)
             else:
                 self.language_model = init_vllm_registered_model(
-                    vllm_config, prefix=prefix, hf_config=text, architectures=[language]
+                    vllm_config, prefix=prefix, hf_config=text, architectures=[family.language]
                 )
         self.make_empty_intermediate_tensors = self.language_model.make_empty_intermediate_tensors
 
         # A step's deep features. CUDA graphs need them to stay at one address.
-        count = depths(self.config) if get_pp_group().is_first_rank else 0
+        count = family.deep_rows(self.config) if get_pp_group().is_first_rank else 0
         if self.language_model.model.end_layer < count:
             raise ValueError(f"the pipeline's first stage needs {count} layers or more")
         most = vllm_config.scheduler_config.max_num_batched_tokens

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForImageTextToText, AutoTokenizer, DynamicCache
 
-from merge3d.backbones.backbone import depths
+from merge3d.backbones import family_of
 from merge3d.backbones.layout import Layout
 from merge3d.encoder import Merged
 from merge3d.layers.linear import pack_linears
@@ -34,7 +34,7 @@ class Lesson:
         return Lesson(self.context, *([each[i] for i in indices] for each in parts))
 
 
-class Language:
+class LanguageModel:
     def __init__(
         self, model: str, layout: Layout, device: torch.device, dtype: torch.dtype = torch.float32
     ) -> None:
@@ -44,12 +44,13 @@ class Language:
         whole = AutoModelForImageTextToText.from_pretrained(model, dtype=dtype)
         self._body = whole.requires_grad_(False).get_decoder().to(device)
         self._head = nn.Sequential(self._body.norm, whole.lm_head).to(device)
+        self._body.norm = nn.Identity()  # only the head's rows need it
         self._probed: list[Tensor] = []
         for depth in {math.ceil(share * len(self._body.layers)) for share in PROBES}:
             self._body.layers[depth - 1].register_forward_hook(
                 lambda _, inputs, output: self._probed.append(output[0])
             )
-        self.width = self._body.config.hidden_size * (1 + depths(whole.config))  # of a visual token
+        self.width = family_of(whole.config).row_width(whole.config)
         self._three_axes = "mrope_section" in self._body.config.rope_parameters
         self._stops = {self.tokenizer.eos_token_id}
         self._stops |= set(
@@ -93,23 +94,30 @@ class Language:
         return answers, list(map(torch.cat, zip(*steps, strict=True)))
 
     def divergence(self, lesson: Lesson, merged: Merged) -> Tensor:
-        return self.losses(lesson, merged)[0]
+        """The mean KL from the uncompressed model, along that model's own answers."""
+        return self._divergence(lesson, self._states(lesson, merged))
 
     def losses(self, lesson: Lesson, merged: Merged) -> tuple[Tensor, Tensor]:
-        """Along the uncompressed model's own answers: the mean KL from it, and the states' drift.
+        """The KL, and the drift of the hidden states, which is a relative squared error.
 
-        A few tokens make most of the KL. The drift, a relative squared error, learns from them all.
+        A few tokens make most of the KL. The drift learns from them all.
         """
-        pairs = list(zip(lesson.questions, lesson.answers, strict=True))
-        branches = _Branches(self, lesson.context, merged, len(pairs), None)
-        wanted = torch.cat(lesson.states)
-        found = torch.cat(branches.extend([ids + answer[:-1] for ids, answer in pairs]))
-        answering = [i >= len(q) for q, answer in pairs for i in range(1, len(q) + len(answer))]
-        theirs, ours = (
-            self._head(x[answering, -1]).float().log_softmax(-1) for x in (wanted, found)
-        )
+        wanted, found = torch.cat(lesson.states), self._states(lesson, merged)
         drift = (found - wanted).float().square().sum(-1) / wanted.float().square().sum(-1)
-        return (theirs.exp() * (theirs - ours)).sum(-1).mean(), drift.mean()
+        return self._divergence(lesson, found), drift.mean()
+
+    def _states(self, lesson: Lesson, merged: Merged) -> Tensor:
+        pairs = zip(lesson.questions, lesson.answers, strict=True)
+        texts = [question + answer[:-1] for question, answer in pairs]
+        return torch.cat(_Branches(self, lesson.context, merged, len(texts), None).extend(texts))
+
+    def _divergence(self, lesson: Lesson, found: Tensor) -> Tensor:
+        answering = []  # for each state, whether it predicts a token of an answer
+        for question, answer in zip(lesson.questions, lesson.answers, strict=True):
+            answering += [False] * (len(question) - 1) + [True] * len(answer)
+        theirs = self._head(torch.cat(lesson.states)[answering, -1]).float().log_softmax(-1)
+        ours = self._head(found[answering, -1]).float().log_softmax(-1)
+        return (theirs.exp() * (theirs - ours)).sum(-1).mean()
 
     def _prompt(self, grids: Sequence[Shape], question: str) -> Prompt:
         content = [{"type": "image"}] * len(grids) + [{"type": "text", "text": question}]
@@ -126,7 +134,7 @@ class _Branches:
     """Continuations of one context in a single sequence, masked so that none sees another."""
 
     def __init__(
-        self, language: Language, context: Prompt, merged: Merged, count: int, cache: Any
+        self, language: LanguageModel, context: Prompt, merged: Merged, count: int, cache: Any
     ) -> None:
         self._language, self._cache, self._tokens = language, cache, merged.tokens
         self._unread, self._next = context.keep(merged.plan.kept), [context.end] * count

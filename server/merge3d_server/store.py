@@ -15,7 +15,7 @@ from merge3d.cache import ByteCache
 from merge3d.capture.archive import Archive, Header, Receipt
 from merge3d.capture.folder import ID, SceneFolder
 from merge3d.capture.keyframes import choose, shown_count
-from merge3d.capture.shot import DIGEST_BYTES, Shot
+from merge3d.capture.stored import DIGEST_BYTES, StoredFrame
 from merge3d.errors import ConflictError, InputError, KeyReusedError, UnknownSceneError
 from merge3d_server.settings import MB, Settings
 
@@ -24,7 +24,7 @@ LIST_SECONDS = 2  # how long a list waits for locked files, in all
 
 
 @dataclass(frozen=True)
-class Summary:
+class SceneSummary:
     id: str
     header: Header
     sizes: list[tuple[int, int]]  # of the frames that the model sees by default
@@ -53,7 +53,6 @@ class SceneStore:
 
     def __init__(self, settings: Settings) -> None:
         self.cache: ByteCache[Archive] = ByteCache(settings.scene_store_mb * MB)
-        self._chosen: ByteCache[list[int]] = ByteCache(MB)
         self._settings = settings
         self._secret = secrets.token_hex(16)
         self._cache_lock = threading.Lock()
@@ -61,14 +60,20 @@ class SceneStore:
         self._folder = SceneFolder(Path(settings.scene_dir).expanduser(), quota)
         self._folder.sweep()
 
-    def add(self, name: str | None, shots: Sequence[Shot], key: str | None = None) -> Summary:
-        return self._add_named(name, shots, key) if name else self._add_unnamed(shots, key)
+    def add(
+        self, name: str | None, frames: Sequence[StoredFrame], key: str | None = None
+    ) -> SceneSummary:
+        return self._add_named(name, frames, key) if name else self._add_unnamed(frames, key)
 
     def append(
-        self, scene: str, shots: Sequence[Shot], key: str | None = None, only_new: bool = False
-    ) -> Summary:
+        self,
+        scene: str,
+        frames: Sequence[StoredFrame],
+        key: str | None = None,
+        only_new: bool = False,
+    ) -> SceneSummary:
         archive = self.get(scene)
-        summary = self._write(id_of(scene), archive, shots, key, only_new)
+        summary = self._write(id_of(scene), archive, frames, key, only_new)
         if not archive.path:
             with self._cache_lock:
                 if self.cache.get(scene) is not archive:  # it was deleted or evicted meanwhile
@@ -85,7 +90,7 @@ class SceneStore:
                 return
         self._folder.delete(id_of(scene))
 
-    def named(self) -> tuple[list[Summary], dict[str, str]]:
+    def named(self) -> tuple[list[SceneSummary], dict[str, str]]:
         """The named scenes, and for each id whose file cannot be read, the reason."""
         deadline = time.monotonic() + LIST_SECONDS
         summaries, faults = [], {}
@@ -100,30 +105,18 @@ class SceneStore:
                 faults[scene_id] = str(error)
         return summaries, faults
 
-    def keyframes(self, archive: Archive, asked: int | None) -> tuple[Header, dict[int, Shot]]:
-        """The frames that the model sees, by their index."""
-        with archive.transaction():
-            header = archive.header()
-            count = shown_count(header.frames, asked, self._settings.max_frames)
-            if chosen := self._chosen.get((header, count)):
-                return header, archive.shots(chosen)
-            shots = archive.shots()
-        chosen = choose(list(shots.values()), count)
-        self._chosen.put((header, count), chosen, 256 + 32 * count)
-        return header, {index: shots[index] for index in chosen}
-
-    def _add_unnamed(self, shots: Sequence[Shot], key: str | None) -> Summary:
+    def _add_unnamed(self, frames: Sequence[StoredFrame], key: str | None) -> SceneSummary:
         scene_id = id_of(f"{self._secret} {key or secrets.token_hex(16)}")
         archive = Archive()
         archive.create(None)
-        summary = self._write(scene_id, archive, shots, key)
+        summary = self._write(scene_id, archive, frames, key)
         with self._cache_lock:
             if earlier := self.cache.get(scene_id):
-                return self._write(scene_id, earlier, shots, key)  # which finds its receipt
+                return self._write(scene_id, earlier, frames, key)  # which finds its receipt
             self.cache.put(scene_id, archive, archive.nbytes())
         return summary
 
-    def _add_named(self, name: str, shots: Sequence[Shot], key: str | None) -> Summary:
+    def _add_named(self, name: str, frames: Sequence[StoredFrame], key: str | None) -> SceneSummary:
         scene_id = id_of(name)
         try:
             self._folder.check_free(scene_id)
@@ -131,25 +124,25 @@ class SceneStore:
                 archive = Archive(file)
                 with archive.transaction(writing=True):
                     archive.create(name)
-                    summary = self._write(scene_id, archive, shots, key)
+                    summary = self._write(scene_id, archive, frames, key)
                 self._folder.publish(file, scene_id)
             return summary
         except ConflictError:
             with suppress(UnknownSceneError):
                 existing = self.get(name)
                 if key and existing.receipt(key):
-                    return self._write(scene_id, existing, shots, key)
+                    return self._write(scene_id, existing, frames, key)
             raise
 
     def _write(
         self,
         scene_id: str,
         archive: Archive,
-        shots: Sequence[Shot],
+        frames: Sequence[StoredFrame],
         key: str | None,
         only_new: bool = False,
-    ) -> Summary:
-        request = sha256(repr([(shot.key, shot.camera) for shot in shots]).encode()).digest()
+    ) -> SceneSummary:
+        request = sha256(repr([(frame.key, frame.camera) for frame in frames]).encode()).digest()
         with archive.transaction(writing=True):
             count = archive.header().frames
             receipt = archive.receipt(key) if key else None
@@ -158,16 +151,16 @@ class SceneStore:
                     raise KeyReusedError("this Idempotency-Key has been used for other frames")
                 return self._summary(scene_id, archive, receipt.added)
             if only_new:
-                shots = _new_shots(archive, shots)
-            total, most = count + len(shots), self._settings.most_frames
+                frames = _new_frames(archive, frames)
+            total, most = count + len(frames), self._settings.most_frames
             if total > most:
                 raise InputError(f"the scene would have {total} frames; the limit is {most}")
             if key:
-                archive.keep_receipt(key, Receipt(request, len(shots)))
-            archive.append(shots, self._size_check(archive))
-            if archive.path and shots:  # other writes may have taken room meanwhile
+                archive.keep_receipt(key, Receipt(request, len(frames)))
+            archive.append(frames, self._size_check(archive))
+            if archive.path and frames:  # other writes may have taken room meanwhile
                 self._size_check(archive)(archive.nbytes())
-            return self._summary(scene_id, archive, len(shots))
+            return self._summary(scene_id, archive, len(frames))
 
     def _size_check(self, archive: Archive) -> Callable[[int], None]:
         room = self._folder.room_for(archive.path) if archive.path else self.cache.capacity
@@ -180,42 +173,44 @@ class SceneStore:
 
         return check
 
-    def _summary(self, scene_id: str, archive: Archive, added: int = 0) -> Summary:
+    def _summary(self, scene_id: str, archive: Archive, added: int = 0) -> SceneSummary:
         """Keyframes are chosen only if their sizes differ, so that appending is quick."""
         with archive.transaction():
             header, sizes = archive.header(), archive.sizes()
             asked = self._settings.defaults.keyframes
             count = shown_count(header.frames, asked, self._settings.max_frames)
             if len(sizes) == 1:
-                return Summary(scene_id, header, sizes * count, added)
-            shots = archive.shots()  # not through the cache: this transaction may yet be undone
-        chosen = choose(list(shots.values()), count)
-        return Summary(scene_id, header, [shots[index].size for index in chosen], added)
+                return SceneSummary(scene_id, header, sizes * count, added)
+            frames = archive.frames()
+        chosen = choose(list(frames.values()), count)
+        return SceneSummary(scene_id, header, [frames[index].size for index in chosen], added)
 
 
-def _new_shots(archive: Archive, shots: Sequence[Shot]) -> list[Shot]:
+def _new_frames(archive: Archive, frames: Sequence[StoredFrame]) -> list[StoredFrame]:
     """Those that the scene lacks. A view that is sent three times and stored twice is new once."""
-    stored = archive.shots().values()
+    stored = archive.frames().values()
     unmatched = Counter(map(_identity, stored))
-    stored_keys = {shot.key for shot in stored}
+    stored_keys = {frame.key for frame in stored}
     new = []
-    for shot in shots:
-        if not unmatched[_identity(shot)]:
-            new.append(shot)
+    for frame in frames:
+        if not unmatched[_identity(frame)]:
+            new.append(frame)
             continue
-        unmatched[_identity(shot)] -= 1
-        if shot.key in stored_keys:
-            archive.keep_files(shot)
-    left = {(shot.source, shot.key[:DIGEST_BYTES]) for shot in stored if unmatched[_identity(shot)]}
-    for shot in new:
-        if (shot.source, shot.key[:DIGEST_BYTES]) in left:
+        unmatched[_identity(frame)] -= 1
+        if frame.key in stored_keys:
+            archive.keep_files(frame)
+    left = {
+        (frame.source, frame.key[:DIGEST_BYTES]) for frame in stored if unmatched[_identity(frame)]
+    }
+    for frame in new:
+        if (frame.source, frame.key[:DIGEST_BYTES]) in left:
             raise ConflictError(
-                f"the scene has {shot.source:.100} already, with another depth or camera: "
+                f"the scene has {frame.source:.100} already, with another depth or camera: "
                 "to change those, delete the scene and store it again"
             )
     return new
 
 
-def _identity(shot: Shot) -> tuple[bytes, str]:
+def _identity(frame: StoredFrame) -> tuple[bytes, str]:
     """A depth image and a camera count only where they measure something."""
-    return (shot.key, repr(shot.camera)) if shot.voxels else (shot.key[:DIGEST_BYTES], "")
+    return (frame.key, repr(frame.camera)) if frame.voxels else (frame.key[:DIGEST_BYTES], "")

@@ -14,7 +14,7 @@ PAUSED = 0.5  # of the largest scene's working memory, for scenes that have paus
 
 
 @torch.inference_mode()
-def rehearse(backbone: Backbone, frames: int) -> None:
+def warm_up(backbone: Backbone, frames: int) -> None:
     """Encode and merge the largest scene of so many frames, at each share."""
     scene, geometry = backbone.layout.largest_scene(frames), backbone.geometry
     pixels = torch.stack(scene.views[: backbone.batch]).to(backbone.device)
@@ -38,7 +38,7 @@ def gpu_bytes(backbone: Backbone, frames: int) -> int:
     held = torch.cuda.memory_reserved(backbone.device)
     torch.cuda.reset_peak_memory_stats(backbone.device)
     try:
-        rehearse(backbone, frames)
+        warm_up(backbone, frames)
     except torch.OutOfMemoryError as error:
         raise MemoryError(f"{frames} frames do not fit this GPU: lower --max-frames") from error
     working = torch.cuda.max_memory_reserved(backbone.device) - held

@@ -10,7 +10,7 @@ from typing import Any
 
 from merge3d.errors import CheckpointError, InputError
 from merge3d.options import METHODS, TUNED, Options
-from merge3d_client import terminal
+from merge3d_cli import terminal
 from merge3d_client.address import DEFAULT_URL, server_url
 
 DEFAULT = "default: %(default)s"

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
@@ -13,7 +13,6 @@ import httpx
 import pybase64
 
 from merge3d.errors import InputError
-from merge3d_server.api.body import JsonBody
 
 FETCH_SECONDS = 30
 _CHUNK = 2**20
@@ -21,9 +20,13 @@ _BASE64 = re.compile(r"data:.{0,256}?;\s*base64\s*,|(?=[\w+/-]{32}[^:.]*$)", re.
 _STANDARD = bytes.maketrans(b"-_", b"+/")
 
 
-class Link(NamedTuple):
+Payloads = Callable[[str], Iterator[bytes] | None]
+"""Gives the base64 that was taken out of a URL, for the ticket that stands in its place."""
+
+
+class MediaUrl(NamedTuple):
     url: str
-    moving: bool  # it came as a `video_url`
+    moving: bool = False  # it came as a `video_url`
 
 
 class Urls:
@@ -33,11 +36,11 @@ class Urls:
         self._hosts = {host.lower() for host in hosts}
         self._folder = Path(folder).resolve() if folder else None
 
-    def chunks(self, url: str, body: JsonBody | None = None) -> Iterator[tuple[int, bytes]]:
+    def chunks(self, url: str, payloads: Payloads | None = None) -> Iterator[tuple[int, bytes]]:
         """Each with the number of its file, since vLLM's `data:video/jpeg` lists several."""
         if header := _BASE64.match(url := url.strip()):
             payload = url[header.end() :]
-            lifted = body.payload(payload) if body else None
+            lifted = payloads(payload) if payloads else None
             return _base64(lifted or [json.dumps(payload)[1:-1].encode()])
         match url[:6].lower().partition(":")[0]:
             case "data":

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from merge3d.backbones.backbone import depths
+from merge3d.backbones import family_of
 from merge3d.backbones.layout import Layout
-from merge3d.rehearsal import CONTEXT_BYTES, PAUSED
+from merge3d.warmup import CONTEXT_BYTES, PAUSED
 from merge3d_server.settings import MB
 
 GB = 2**30
@@ -29,7 +29,7 @@ ENGINE_BYTES, LARGE_ENGINE_BYTES, LARGE_CARD = 2.5 * GB, 5 * GB, 70 * GB
 MARGIN = 1.03  # for what the estimates miss
 
 
-class Plan(NamedTuple):
+class Sizes(NamedTuple):
     """Each field is the setting of the same name."""
 
     max_frames: int
@@ -41,15 +41,15 @@ class Plan(NamedTuple):
 
 
 # Best first. Fewer frames change answers, so the batch and the cache give way before them.
-PLANS = [
-    Plan(64, 32, 2048),
-    Plan(64, 16, 2048),
-    Plan(64, 8, 1024),
-    Plan(48, 8, 1024),
-    Plan(32, 8, 1024),
-    Plan(32, 4, 512),
-    Plan(16, 4, 512),
-    Plan(8, 2, 256),
+CHOICES = [
+    Sizes(64, 32, 2048),
+    Sizes(64, 16, 2048),
+    Sizes(64, 8, 1024),
+    Sizes(48, 8, 1024),
+    Sizes(32, 8, 1024),
+    Sizes(32, 4, 512),
+    Sizes(16, 4, 512),
+    Sizes(8, 2, 256),
 ]
 
 
@@ -76,19 +76,19 @@ class Deployment:
     kv_value_bytes: int | None = None
     kv_cache_bytes: int | None = None
 
-    def choose(self, cards: Sequence[Card], given: dict[str, int], least_frames: int = 1) -> Plan:
+    def choose(self, cards: Sequence[Card], given: dict[str, int], least_frames: int = 1) -> Sizes:
         """The best plan with the `given` settings. If all three are given, they are trusted."""
-        plans = [p._replace(max_frames=max(p.max_frames, least_frames)) for p in PLANS]
+        plans = [p._replace(max_frames=max(p.max_frames, least_frames)) for p in CHOICES]
         plans = [plan._replace(**given) for plan in plans]
         for plan in plans:
             if len(given) == len(plan) or self.fits(plan, cards):
                 return plan
         raise ValueError(self._advice(cards, plans[-1]))
 
-    def fits(self, plan: Plan, cards: Sequence[Card]) -> bool:
+    def fits(self, plan: Sizes, cards: Sequence[Card]) -> bool:
         return all(self.card_bytes(plan, card, cards) <= card.nbytes for card in cards)
 
-    def card_bytes(self, plan: Plan, card: Card, cards: Sequence[Card]) -> float:
+    def card_bytes(self, plan: Sizes, card: Card, cards: Sequence[Card]) -> float:
         """How large this card has to be."""
         cache = plan.encoder_cache_mb * MB / max(1, sum(each.encoders for each in cards))
         needed = card.encoders * (self.encoder_bytes(plan) + cache)
@@ -97,7 +97,7 @@ class Deployment:
         own = LARGE_ENGINE_BYTES if card.nbytes >= LARGE_CARD else ENGINE_BYTES
         return MARGIN * (needed + own + self._language_bytes(plan)) / self.utilization
 
-    def encoder_bytes(self, plan: Plan) -> float:
+    def encoder_bytes(self, plan: Sizes) -> float:
         """What one encoder sets aside, beside its cache."""
         tower = self.config.vision_config
         patches = math.prod(self.layout.largest) // tower.patch_size**2
@@ -112,7 +112,7 @@ class Deployment:
         parameters = _tower_parameters(self.config) + geometry
         return CONTEXT_BYTES + self.value_bytes * (parameters + (1 + PAUSED) * working / 2)
 
-    def _language_bytes(self, plan: Plan) -> float:
+    def _language_bytes(self, plan: Sizes) -> float:
         """On one card: the weights, and the keys, values and rows of one request of full length."""
         embeddings, layers = language_parameters(self.config)
         weight_bytes = self.weight_bits / 8 if self.weight_bits else self.value_bytes
@@ -122,14 +122,14 @@ class Deployment:
             tokens = self.max_model_len
         kv_values = tokens * kv_values_per_token(self.config) / self.shards
         kv_cache = self.kv_cache_bytes or kv_values * (self.kv_value_bytes or self.value_bytes)
-        rows = 2 * tokens * _row_width(self.config) * self.value_bytes
+        rows = 2 * tokens * family_of(self.config).row_width(self.config) * self.value_bytes
         return max(0, weights - self.offloaded_bytes) + kv_cache + rows
 
-    def _advice(self, cards: Sequence[Card], least: Plan) -> str:
+    def _advice(self, cards: Sequence[Card], least: Sizes) -> str:
         card = max(cards, key=lambda each: self.card_bytes(least, each, cards) / each.nbytes)
         needed = math.ceil(self.card_bytes(least, card, cards) / GB)
         ways = [f"a card of {needed} GB or more"]
-        if smaller := next((plan for plan in PLANS if self.fits(plan, cards)), None):
+        if smaller := next((plan for plan in CHOICES if self.fits(plan, cards)), None):
             ways.append(str(smaller))
         if not self.weight_bits and replace(self, weight_bits=8).fits(least, cards):
             ways.append("--quantization fp8")
@@ -156,7 +156,7 @@ def context_length(config: Any, layout: Layout, frames: int) -> int:
 
 def rows_bytes(config: Any, layout: Layout, frames: int, value_bytes: int) -> int:
     """Of the largest scene of so many frames, with nothing merged."""
-    return frames * layout.most_tokens * _row_width(config) * value_bytes
+    return frames * layout.most_tokens * family_of(config).row_width(config) * value_bytes
 
 
 def kv_values_per_token(config: Any) -> int:
@@ -186,17 +186,13 @@ def weight_bits(config: Any, quantization: str | None) -> int | None:
 
 
 def _tower_parameters(config: Any) -> int:
-    tower = config.vision_config
+    family, tower = family_of(config), config.vision_config
     layers = getattr(tower, "depth", None) or tower.num_hidden_layers
     matrices = 3 if tower.hidden_act == "silu" else 2
     layer = tower.hidden_size * (4 * tower.hidden_size + matrices * tower.intermediate_size)
     token = 4 * tower.hidden_size
-    projectors = token * (token * (1 + depths(config)) + _row_width(config))
+    projectors = token * (token * (1 + family.deep_rows(config)) + family.row_width(config))
     return layers * layer + projectors
-
-
-def _row_width(config: Any) -> int:
-    return config.get_text_config().hidden_size * (1 + depths(config))
 
 
 def _head_width(text: Any) -> int:

@@ -30,9 +30,13 @@ class EncoderError(RuntimeError):
     """An encoder has failed or stopped. The request may well succeed if it is sent again."""
 
 
-class Worker:
+class EncoderHandle:
     def __init__(
-        self, setup: wire.Setup, report: Report, died: Callable[["Worker"], None], first: bool
+        self,
+        setup: wire.Setup,
+        report: Report,
+        died: Callable[["EncoderHandle"], None],
+        first: bool,
     ) -> None:
         """The `first` on its device may have to download the weights, which takes any time."""
         self._first = first
@@ -123,9 +127,9 @@ class Worker:
             case wire.Failed(number, reason):
                 if found := self.jobs.get(number):
                     _settle(found[1].set_exception, EncoderError(f"the encoder failed ({reason})"))
-            case wire.Measured("cache_bytes", amount):
+            case wire.Metric("cache_bytes", amount):
                 self.cache_bytes = amount
-            case wire.Measured(name, amount):
+            case wire.Metric(name, amount):
                 self._report(name, amount)
 
 

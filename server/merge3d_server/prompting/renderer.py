@@ -3,22 +3,21 @@
 import json
 from typing import Any
 
-from vllm.renderers.chat_utils import parse_chat_messages
-from vllm.renderers.hf import (
+from merge3d.errors import InputError
+from merge3d_server.adapters.api import (
     HfRenderer,
     _consolidate_system_messages,
     _convert_developer_to_system,
     _detect_developer_role_support,
+    make_async,
+    parse_chat_messages,
+    parse_dec_only_prompt,
     safe_apply_chat_template,
 )
-from vllm.renderers.inputs.preprocess import parse_dec_only_prompt
-from vllm.utils.async_utils import make_async
-
-from merge3d.errors import InputError
-from merge3d_server.api.messages import FRAME_PART, check_text
-from merge3d_server.api.metrics import report
-from merge3d_server.api.tools import as_parts, spell_out
-from merge3d_server.machine import start_encoders
+from merge3d_server.machine.encoders import start_encoders
+from merge3d_server.metrics import report
+from merge3d_server.prompting.tools import as_parts, spell_out
+from merge3d_server.prompting.turns import FRAME_PART, check_text
 
 SLICE = 2**15  # characters. The tokenizer takes 200 times their size
 _IMAGE = {"type": "image"}

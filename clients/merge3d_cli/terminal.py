@@ -9,28 +9,30 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import httpx2
+import openai
 from tqdm import tqdm
 
-from merge3d.capture.formats import read_views
+from merge3d.capture.formats import read_files
 from merge3d.errors import InputError, NameTakenError
 from merge3d.markdown import table
 from merge3d.options import Options
-from merge3d_client.address import no_server
-from merge3d_client.once import Once
-from merge3d_client.upload import Progress, Upload
+from merge3d_client import Client
+from merge3d_client.answer import CUT_OFF
+from merge3d_client.scene import Conversation
+from merge3d_client.upload import Progress
 
 
 @contextmanager
-def connect(args: Namespace) -> Iterator[Any]:
+def connect(args: Namespace) -> Iterator[Client]:
     """A client whose failures are `OSError`s of one line."""
-    import openai
-
-    from merge3d_client.client import Client
-
     try:
-        yield Client(args.url, args.api_key)
+        yield Client(args.url, args.api_key, timeout=openai.Timeout(None, connect=5))
     except openai.APIConnectionError:
-        raise no_server(args.url) from None
+        hint = "start one with `merge3d serve`"
+        raise ConnectionError(f"no server answers at {args.url}; {hint}") from None
+    except httpx2.TransportError:  # the SDK passes these on from a stream
+        raise ConnectionError(CUT_OFF) from None
     except openai.APIError as error:
         raise OSError(_reason(error)) from None
 
@@ -41,20 +43,26 @@ def ask(args: Namespace) -> None:
     stored = args.paths[0].removeprefix("scene:") if args.paths[0].startswith("scene:") else None
     if stored is not None and args.paths[1:]:
         raise InputError("a stored scene stands alone: add frames with `merge3d scenes add`")
-    if args.question is None:
-        return _converse(args, stored, options | sampling)
     start = time.perf_counter()
-    with _progress() as progress:
-        scene = Upload(args.paths, progress) if stored is None else stored
-        answer = Once(args.url, args.api_key, scene, args.question, options, **sampling)
-        _print(answer, start, args.json)
+    with connect(args) as client:
+        with _progress() as progress:
+            scene = client.scene(args.paths, progress) if stored is None else client.open(stored)
+            scene.upload()
+        conversation = scene.conversation(**options, **sampling)
+        try:
+            if args.question is None:
+                _converse(conversation, scene.frames, args.json)
+            else:
+                _print(conversation.ask(args.question), start, args.json)
+        finally:
+            if stored is None:
+                with suppress(openai.APIError):  # the server evicts it sooner or later
+                    scene.delete()
 
 
 def add(args: Namespace) -> None:
-    import openai
-
     with connect(args) as client, _progress() as progress:
-        views = read_views(args.paths)
+        views = read_files(args.paths)
         try:
             scene = client.store(args.name, views, progress=progress)
             change = "all are new"
@@ -92,34 +100,23 @@ def delete(args: Namespace) -> None:
         client.delete(args.name)
 
 
-def _converse(args: Namespace, stored: str | None, keywords: dict[str, Any]) -> None:
-    import openai
-
-    with connect(args) as client:
-        with _progress() as progress:
-            scene = client.scene(args.paths, progress) if stored is None else client.open(stored)
-            scene.upload()
-        conversation, typed = scene.conversation(**keywords), sys.stdin.isatty()
-        if typed:
-            with suppress(ImportError):
-                import readline  # noqa: F401  # line editing and history
-            _note(f"{scene.frames} frames. Ctrl-C stops an answer, and Ctrl-D ends.")
-        try:
-            while True:
-                if not (question := input("> " * (typed and sys.stdout.isatty())).strip()):
-                    continue
-                try:
-                    start = time.perf_counter()
-                    _print(conversation.ask(question), start, args.json)
-                except (KeyboardInterrupt, openai.BadRequestError) as error:
-                    if not typed:
-                        raise
-                    _note(f"\n{_reason(error) or 'Stopped.'}")
-        except EOFError:
-            pass
-        finally:
-            if stored is None:
-                scene.delete()
+def _converse(conversation: Conversation, frames: int, as_json: bool) -> None:
+    typed = sys.stdin.isatty()
+    if typed:
+        with suppress(ImportError):
+            import readline  # noqa: F401  # line editing and history
+        _note(f"{frames} frames. Ctrl-C stops an answer, and Ctrl-D ends.")
+    with suppress(EOFError):
+        while True:
+            question = input("> " if typed and sys.stdout.isatty() else "").strip()
+            start = time.perf_counter()
+            try:
+                if question:
+                    _print(conversation.ask(question), start, as_json)
+            except (KeyboardInterrupt, openai.BadRequestError) as error:
+                if not typed:
+                    raise
+                _note(f"\n{_reason(error) or 'Stopped.'}")
 
 
 def _print(answer: Any, start: float, as_json: bool) -> None:

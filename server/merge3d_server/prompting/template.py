@@ -3,10 +3,10 @@
 from argparse import Namespace
 
 from transformers import AutoTokenizer
-from vllm.renderers.chat_utils import load_chat_template
 
 from merge3d.backbones.layout import Layout
 from merge3d.prompt import own_template
+from merge3d_server.adapters.api import load_chat_template
 
 _PROBE = [{"role": "user", "content": [*[{"type": "image"}] * 2, {"type": "text", "text": "?"}]}]
 

@@ -1,4 +1,4 @@
-"""A capture's frame while it is still compressed: enough to choose it, and to get it."""
+"""A frame as it is stored, still compressed: enough to choose it, and to get it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,18 +12,18 @@ DIGEST_BYTES = 32
 
 
 @dataclass(frozen=True)
-class Shot:
+class StoredFrame:
     source: str  # the file's name
     time: float | None  # seconds into a video
     size: tuple[int, int]  # as it was sent, upright
     key: bytes  # the picture's digest, and then the depth image's
-    look: bytes
-    voxels: bytes
+    thumbnail: bytes  # keyframes are chosen by this,
+    voxels: bytes  # and by these, where it has depth and a pose
     camera: Camera | None
     picture: Load = field(compare=False)  # the file as it was sent, or a video's frame as a PNG
     depth: Load = field(compare=False, default=bytes)
 
-    def measured(self) -> Depth:
+    def read_depth(self) -> Depth:
         if not self.camera:
             raise InputError("that frame was sent with no depth and camera")
         if not self.camera.pose:

@@ -1,0 +1,1 @@
+"""The `merge3d` command. It sits above the library, the server and the client."""

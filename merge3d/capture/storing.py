@@ -1,0 +1,61 @@
+"""A frame as it was sent and decoded, to the frame as it is stored."""
+
+import io
+import math
+from dataclasses import replace
+from functools import partial
+from typing import IO
+
+import numpy as np
+from blake3 import blake3
+
+from merge3d.capture.cameras import Camera
+from merge3d.capture.depth import Depth, open_depth
+from merge3d.capture.keyframes import thumbnail_of, voxels_of
+from merge3d.capture.sent import SentFile
+from merge3d.capture.stored import StoredFrame
+from merge3d.errors import InputError
+from merge3d.media.images import Decoded
+
+# A stored picture is read whole. Beside its pixels it may hold much else, such as a short clip.
+PIXEL_BYTES, OTHER_BYTES = 16, 2**26
+
+
+def stored_frame(file: SentFile[IO[bytes]], key: bytes, seen: Decoded) -> StoredFrame:
+    """`key` is the digest of the file."""
+    content = file.picture
+    if seen.time is not None:  # losslessly, so that a stored video is answered as a sent one
+        content = io.BytesIO()
+        seen.image.save(content, "PNG", compress_level=1)
+        key = digest(content)
+    elif content.seek(0, io.SEEK_END) > PIXEL_BYTES * math.prod(seen.size) + OTHER_BYTES:
+        raise InputError("its file is too large for a picture of {}x{}".format(*seen.size))
+    thumbnail, picture = thumbnail_of(seen.image), partial(_content, content)
+    return StoredFrame(file.name, seen.time, seen.size, key, thumbnail, b"", None, picture)
+
+
+def with_depth(frame: StoredFrame, file: IO[bytes], camera: Camera, turn: int) -> StoredFrame:
+    """Depth and intrinsics go with a photo's stored pixels, unless the depth has been turned."""
+    width, height = open_depth(file).size
+    upright = turn > 4 and (width - height) * np.subtract(*frame.size) > 0
+    camera = camera._replace(turn=1 if upright else turn)
+    depth = Depth.read(_content(file), camera, frame.size)
+    stretch = np.log(width / height * depth.size[1] / depth.size[0])
+    if abs(stretch) > np.log(1.5) and not np.isnan(depth.metres).all():
+        raise InputError(f"at {width}x{height}, it cannot cover the same view as the frame")
+    voxels = voxels_of(depth.cloud()) if camera.pose else b""
+    key = frame.key + digest(file)
+    return replace(frame, key=key, voxels=voxels, camera=camera, depth=partial(_content, file))
+
+
+def digest(file: IO[bytes]) -> bytes:
+    file.seek(0)
+    hasher = blake3()
+    while chunk := file.read(2**20):
+        hasher.update(chunk)
+    return hasher.digest()
+
+
+def _content(file: IO[bytes]) -> bytes:
+    file.seek(0)
+    return file.read()

@@ -1,0 +1,65 @@
+"""What the routes about stored scenes take and give."""
+
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from merge3d_server.api.forms import CaptureForm
+
+
+class StoreForm(CaptureForm):
+    name: str | None = Field(default=None, description="Keeps the scene on disk, for all clients.")
+
+
+class AppendForm(CaptureForm):
+    only_new: bool = Field(default=False, description="Leave out frames that the scene has.")
+
+
+class StoredScene(BaseModel):
+    id: str = Field(description="The image URL `scene:ID` stands for the scene.")
+    name: str | None
+    frames: int
+    visual_tokens: int = Field(description="Of the keyframes, before merging.")
+
+
+class GrownScene(StoredScene):
+    added: int = Field(description="How many frames this request added.")
+    skipped: int = Field(description="With `only_new`: how many the scene had already.")
+
+
+class ShownFrame(BaseModel):
+    index: int = Field(description="In the scene, from 0.")
+    source: str = Field(description="The file's name.")
+    time: float | None = Field(description="Seconds into a video.")
+
+
+class SceneWithKeyframes(StoredScene):
+    revision: str = Field(description="Changes whenever the scene grows or is replaced.")
+    keyframes: list[ShownFrame] = Field(description="In the order that the model sees them.")
+
+
+class FrameFacts(ShownFrame):
+    width: int
+    height: int
+    camera_to_world: list[list[float]] | None
+
+
+class Unreadable(BaseModel):
+    id: str
+    reason: str
+
+
+class Scenes(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[StoredScene]
+    unreadable: list[Unreadable] = Field(description="Scenes whose file is damaged or locked.")
+
+
+class Frames(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[FrameFacts]
+
+
+class Deleted(BaseModel):
+    id: str
+    deleted: bool = True

@@ -1,0 +1,1 @@
+"""How the encoders and the engine share this machine, wherever the operator has not said."""

@@ -1,0 +1,1 @@
+"""Turns, media and options to a prompt. Nothing here knows HTTP."""
