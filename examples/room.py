@@ -47,7 +47,7 @@ def _hit(origin, rays):
     return distance, box, axis
 
 
-class StoredFrame(NamedTuple):
+class RenderedView(NamedTuple):
     image: Image.Image
     depth: np.ndarray  # in metres
     pose: np.ndarray  # camera to world. The world's z is negated, which makes it right-handed
@@ -58,7 +58,7 @@ def view(angle: float, width: int = 480, height: int = 360) -> Image.Image:
     return measure(angle, width, height).image
 
 
-def measure(angle: float, width: int = 480, height: int = 360) -> StoredFrame:
+def measure(angle: float, width: int = 480, height: int = 360) -> RenderedView:
     eye = np.float32([3.4 * np.sin(angle), 1.5, 1.6 - 3.4 * np.cos(angle)])
     forward = np.float32([0, 0.85, 1.8]) - eye
     forward /= np.linalg.norm(forward)
@@ -80,7 +80,7 @@ def measure(angle: float, width: int = 480, height: int = 360) -> StoredFrame:
     pose = np.eye(4)
     pose[:3] = np.stack([right, np.cross(right, forward), forward, eye], axis=1) * [[1], [1], [-1]]
     lens = {"fx": width / 1.3, "fy": width / 1.3, "cx": width / 2 - 0.5, "cy": height / 2 - 0.5}
-    return StoredFrame(image, distance.reshape(height, width), pose, lens)
+    return RenderedView(image, distance.reshape(height, width), pose, lens)
 
 
 def render(folder: Path, views: int = 4) -> list[Path]:
