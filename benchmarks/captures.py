@@ -53,7 +53,10 @@ def coverage(client: Client, views: list[SentFile[Path]]) -> Rows:
     paused = sorted(steady + [len(views) // 6, len(views) // 2] * len(views))
     for name, order in ("the walk", steady), ("with two long pauses", paused):
         chosen = {"even spacing": evenly_spaced(order, 8)}
-        for way, sent in ("by thumbnails", [SentFile(v.picture) for v in views]), ("by depth", views):
+        for way, sent in (
+            ("by thumbnails", [SentFile(v.picture) for v in views]),
+            ("by depth", views),
+        ):
             scene = client.scene([sent[index] for index in order])
             chosen[way] = [order[frame.index] for frame in scene.keyframes(keyframes=8)]
             scene.delete()
@@ -102,7 +105,10 @@ def main() -> None:
     parser.add_argument("walk", help="a long capture whose depth has its frames' size")
     parser.add_argument("scenes", nargs="*", help="to merge at 0.1 on SmolVLM2")
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, tiny_server(folder, "--hang-seconds 9999") as server:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        tiny_server(folder, "--hang-seconds 9999") as server,
+    ):
         server.named("Encoder")[0].suspend()  # or it would work ahead on each upload
         for part in (coverage, times, locating):
             print(

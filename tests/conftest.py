@@ -5,12 +5,12 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 from hypothesis import HealthCheck, settings
 
 from examples.room import render
 from merge3d.backbones import CPU_MODEL
 from merge3d.encoder import Encoder
+from merge3d_server import allocator
 from tests.support.kit import KIT, write_checkpoint
 from tests.support.parity import Reference
 from tests.support.servers import MERGE3D, Server
@@ -24,28 +24,42 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-if "PYTEST_XDIST_WORKER" in os.environ:  # the other process has the other core
-    torch.set_num_threads(1)
-
 KEY = "test-key-5f1c"
 SERVERS = "smol", "tiny", "small", "qwen", "server"  # the fixtures that start one
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def fixtures_of(item):
+    chosen = getattr(item, "callspec", None) and item.callspec.params.get("either")
+    return {*item.fixturenames, chosen}
+
+
+def group_of(item):
     """Tests that share a server or large weights go to one of pytest's processes, in order."""
-    for item in items:
-        chosen = getattr(item, "callspec", None) and item.callspec.params.get("either")
-        used = {*item.fixturenames, chosen}
-        if used & set(SERVERS):
-            item.add_marker("server")
-        if used & {"smol", "smol_encoder"}:
-            item.add_marker("heavy")
-            item.add_marker(pytest.mark.xdist_group("smol"))
-        elif "tiny" in used or item.path.name == "test_operation.py":
-            item.add_marker(pytest.mark.xdist_group("tiny"))
-        elif used & set(SERVERS):
-            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+    used = fixtures_of(item)
+    if used & {"smol", "smol_encoder"}:
+        return "smol"
+    if used & {"tiny", "small"}:
+        return "tiny"
+    return item.path.stem if used & set(SERVERS) else None
+
+
+def pytest_itemcollected(item):
+    if fixtures_of(item) & set(SERVERS):
+        item.add_marker("server")
+    if group := group_of(item):
+        item.add_marker("heavy")
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol(item, nextitem):
+    """A process gives up SmolVLM2's gigabytes before it goes on to other tests."""
+    leaves_smol = nextitem and group_of(item) == "smol" != group_of(nextitem)
+    if not (leaves_smol and "PYTEST_XDIST_WORKER" in os.environ):
+        return None
+    item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+    allocator.release_freed_memory()
+    return True
 
 
 @pytest.fixture(scope="session")

@@ -96,7 +96,7 @@ def test_a_step_that_cannot_be_replayed_is_refused():
 
 def test_replayed_steps_equal_a_prefill_of_the_same_tokens(tiny):
     """Streams end at different times and cross blocks, so each recording meets changed tables."""
-    letters = tiny.http.post("/tokenize", json={"prompt": "abcdefgh"}).json()["tokens"]
+    digits = tiny.http.post("/tokenize", json={"prompt": "0123456789"}).json()["tokens"]
 
     def ask(messages, **more):
         body = {"messages": messages, "merge3d": {"retention": 0.1}, "repetition_penalty": 1}
@@ -104,7 +104,7 @@ def test_replayed_steps_equal_a_prefill_of_the_same_tokens(tiny):
 
     def check(length):
         asked = [user("x" * length, A, B, "?")]
-        reply = ask(asked, max_tokens=length, allowed_token_ids=letters, logprobs=True, seed=length)
+        reply = ask(asked, max_tokens=length, allowed_token_ids=digits, logprobs=True, seed=length)
         (choice,) = reply["choices"]
         said = {"role": "assistant", "content": choice["message"]["content"]}
         going_on = {"add_generation_prompt": False, "continue_final_message": True}

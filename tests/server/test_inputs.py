@@ -37,12 +37,15 @@ def every_route(server, *files):
     yield post_chat(server, *files, QUESTION, **COARSE)
     yield server.http.post("/v1/responses", json=body)
     yield post_files(server, "/v1/ask", files, question=QUESTION, max_tokens=1, **COARSE)
-    yield post_files(server, "/v1/scenes", files)
+    yield (stored := post_files(server, "/v1/scenes", files))
+    server.http.delete(f"/v1/scenes/{stored.json().get('id')}")  # or the encoder works ahead on it
 
 
 def seen(server, file):
     """The pixels that the encoders get for a file."""
-    png = server.http.get(f"/v1/scenes/{store(server, file)['id']}/merge.png").content
+    route = f"/v1/scenes/{store(server, file)['id']}"
+    png = server.http.get(f"{route}/merge.png").content
+    server.http.delete(route)
     return np.asarray(Image.open(io.BytesIO(png)), dtype=float)
 
 

@@ -44,7 +44,7 @@ from tests.support.captures import DOOR, cameras, depth_image, project, views
 from tests.support.samples import encode, part
 from tests.support.servers import MERGE3D
 
-LOW = [encode(picture(seed, (259, 14))) for seed in range(70)]  # 18 tokens each
+LOW = [encode(picture(seed, (259, 14))) for seed in range(1000, 1070)]  # 18 tokens each
 
 
 def post_capture(server, route, shots, depths=None, **fields):

@@ -87,9 +87,8 @@ ERRORS: dict[Any, dict[str, Any]] = {
         408: "The upload stalled.",
         409: "A scene has that name, or that frame with another camera, already.",
         413: "The body is over the limit.",
-        422: "The Idempotency-Key has been used for other frames.",
         503: "Too much waiting work, a locked scene, or an encoder's fault. See Retry-After.",
         507: "The disk or the quota is full, or a scene's file is damaged.",
-        "4XX": "Any other fault in the request.",
+        "4XX": "Any other fault in the request, such as a reused Idempotency-Key.",
     }.items()
 }
