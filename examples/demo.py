@@ -1,6 +1,7 @@
-"""`make demo`: render a room, start a server, stream an answer about it, and stop."""
+"""`make demo`: start a server, store a rendered walk, ask about two details of it, and stop."""
 
 import os
+import shlex
 import socket
 import subprocess
 import sys
@@ -9,10 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 
-from examples.room import render
+from examples.room import record, walk
 
 MERGE3D = Path(sys.executable).with_name("merge3d")
-QUESTION = "Describe the furniture in this room."
+QUESTIONS = "What color is the lamp shade?", "What color is the door?"
 
 
 def listening(port: int) -> bool:
@@ -26,19 +27,24 @@ def main() -> int | str:
         port = listener.getsockname()[1]
     print("Starting the server. The first run also downloads the weights.", flush=True)
     with TemporaryDirectory() as folder, TemporaryFile("w+", errors="replace") as log:
-        serve = [MERGE3D, "serve", "--port", str(port)]
+        serve = [MERGE3D, "serve", "--port", str(port), "--scene-dir", f"{folder}/scenes"]
         no_key = os.environ | {"VLLM_API_KEY": ""}
         server = subprocess.Popen(serve, stdout=log, stderr=log, env=no_key)
         try:
-            render(Path(folder))
+            record(Path(folder, "walk"), walk())
             while not listening(port):
                 if server.poll() is not None:
                     log.seek(0)
                     return f"The server did not start:\n{log.read()[-8000:]}"
                 time.sleep(0.2)
-            print(f"Question: {QUESTION}\n", flush=True)
-            ask = [MERGE3D, "ask", folder, "-q", QUESTION, "--retention", "0.3", *sys.argv[1:]]
-            return subprocess.call([*ask, "--url", f"http://127.0.0.1:{port}"])
+            commands = [["scenes", "add", f"{folder}/walk", "--name", "lab"]]
+            commands += [["ask", "scene:lab", "-q", text, *sys.argv[1:]] for text in QUESTIONS]
+            for command in commands:
+                print(f"\n$ merge3d {shlex.join(command)}", flush=True)
+                url = f"http://127.0.0.1:{port}"
+                if code := subprocess.call([str(MERGE3D), *command, "--url", url]):
+                    return code
+            return 0
         finally:
             server.terminate()
             server.wait()

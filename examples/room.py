@@ -59,8 +59,13 @@ def view(angle: float, width: int = 480, height: int = 360) -> Image.Image:
 
 
 def measure(angle: float, width: int = 480, height: int = 360) -> RenderedView:
-    eye = np.float32([3.4 * np.sin(angle), 1.5, 1.6 - 3.4 * np.cos(angle)])
-    forward = np.float32([0, 0.85, 1.8]) - eye
+    eye = 3.4 * np.sin(angle), 1.5, 1.6 - 3.4 * np.cos(angle)
+    return look(eye, (0, 0.85, 1.8), width, height)
+
+
+def look(place, target, width: int = 480, height: int = 360) -> RenderedView:
+    eye = np.float32(place)
+    forward = np.float32(target) - eye
     forward /= np.linalg.norm(forward)
     right = np.cross([0, 1, 0], forward)
     right /= np.linalg.norm(right)
@@ -91,9 +96,14 @@ def render(folder: Path, views: int = 4) -> list[Path]:
     return paths
 
 
-def record(folder: Path, views: int = 12) -> None:
+def walk(steps: int = 80) -> list[RenderedView]:
+    """Along the far wall: past the lamp, the sofa with its picture, and the door."""
+    places = np.linspace(-2.9, 3.2, steps)
+    return [look((0.9 * x, 1.5, 0.2), (x + 0.01, 1.15, 2.9), 320, 240) for x in places]
+
+
+def record(folder: Path, shots: list[RenderedView]) -> None:
     """A capture with depth and poses."""
-    shots = [measure(angle) for angle in np.linspace(-0.9, 0.9, views)]
     for index, shot in enumerate(shots):
         depth = Image.fromarray((1000 * shot.depth).round().astype(np.uint16))
         for name, image in ("frames", shot.image), ("depth", depth):
@@ -104,4 +114,4 @@ def record(folder: Path, views: int = 12) -> None:
 
 
 if __name__ == "__main__":
-    record(Path(sys.argv[1]))
+    record(Path(sys.argv[1]), [measure(angle) for angle in np.linspace(-0.9, 0.9, 12)])

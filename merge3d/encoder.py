@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -14,8 +15,12 @@ from merge3d.backbones.backbone import Backbone
 from merge3d.capture.cameras import checked
 from merge3d.capture.formats import Sources, read_files
 from merge3d.capture.loader import Loader
+from merge3d.capture.reader import Files, Reader
 from merge3d.capture.sent import SentFile
+from merge3d.capture.sequence import FrameList, FrameSequence
 from merge3d.errors import InputError
+from merge3d.index.model import CHECKPOINT, Embedder, Preprocessor
+from merge3d.index.search import Index, Match
 from merge3d.layers.steps import finish
 from merge3d.layers.weights import Weights, default_dtype, fingerprint, read_checkpoint
 from merge3d.media.files import PathLike, lazy
@@ -47,8 +52,9 @@ class Encoder:
         cache_bytes: int = 2**31,
         report: Report = ignore,
         merger: Merger | None = None,
+        index_model: str = CHECKPOINT,
     ) -> None:
-        self.backbone, self.report = backbone, report
+        self.backbone, self.report, self.index_model = backbone, report, index_model
         self.merger = merger.to(backbone.device) if merger else None
         self.pipeline = Pipeline(backbone, cache_bytes, report)
 
@@ -59,18 +65,24 @@ class Encoder:
         device: str | None = None,
         dtype: torch.dtype | None = None,
         merger: PathLike | None = None,
+        index_model: str = CHECKPOINT,
         **parts: Any,
     ) -> Self:
         """The encoders of a hub model or a folder: in 16 bits on a GPU, or else in float32.
 
-        `merger`, and the `parts` geometry, geometry_model and frame_tokens, are as on the server.
+        The other arguments, and the `parts` geometry, geometry_model and frame_tokens, are as on
+        the server.
         """
         where = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         config = AutoConfig.from_pretrained(model)
         tensors = read_checkpoint(model)
         tuned = Merger.load(Path(merger), fingerprint(tensors)) if merger else None
         weights = Weights(tensors, where, dtype or default_dtype(where))
-        return cls(Backbone(family_of(config), config, weights, **parts), merger=tuned)
+        return cls(
+            Backbone(family_of(config), config, weights, **parts),
+            merger=tuned,
+            index_model=index_model,
+        )
 
     def __call__(self, paths: Sources, **options: Any) -> Merged:
         """Merge images, a folder, a capture or a video. See `Options` for the keywords."""
@@ -82,6 +94,30 @@ class Encoder:
         layout.check(options.fit)
         if options.frame_labels:
             raise InputError("frame_labels adds text to a prompt, and the library builds none")
+        if options.focus or options.show:
+            raise InputError("focus and show add frames to a question: use `search` to find some")
+        files, listed = self._files(paths)
+        every = Limits().video_frames * len(files)  # a program may load as many as it likes
+        limits = Limits(max_frames=every if listed else Limits().max_frames, max_scene_frames=every)
+        loader = Loader(Reader(layout, limits, cache_bytes=2**28))
+        return loader.load([files], options.model_copy(update={"focus": 0}), listed).scene
+
+    def search(self, paths: Sources, text: str, limit: int = 10) -> list[Match]:
+        """The frames that match a text, best first. Their vectors are kept for the next search."""
+        reader, index = self._searching
+        frames = reader.to_store(self._files(paths)[0], prepare=False)
+        return index.search(FrameSequence([FrameList(frames)], [len(frames)]), text, limit)
+
+    @cached_property
+    def _searching(self) -> tuple[Reader, Index]:
+        device, batch = self.backbone.device, self.backbone.batch
+        preprocessor = Preprocessor(self.index_model)
+        embedder = Embedder(self.index_model, device, default_dtype(device), batch)
+        reader = Reader(self.backbone.layout, Limits(), cache_bytes=2**29)
+        return reader, Index(preprocessor, lambda inputs, _: finish(embedder(inputs)), reader)
+
+    def _files(self, paths: Sources) -> tuple[Files, bool]:
+        """And whether they were listed one by one, with no folder among them."""
         given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
         found = read_files(given)
         if not found:
@@ -94,17 +130,20 @@ class Encoder:
             files.append(
                 SentFile[IO[bytes]](lazy(file.picture), depth, camera, name, len(found) == 1)
             )
-        listed = len(found) == len(given)  # no folder was among them
-        every = Limits().video_frames * len(found)  # a program may load as many as it likes
-        limits = Limits(max_frames=every if listed else Limits().max_frames, max_scene_frames=every)
-        return Loader(layout, limits, cache_bytes=2**28).load([files], options, listed).scene
+        return files, len(found) == len(given)
 
     @torch.inference_mode()
     def signals(self, scene: Scene, options: Options) -> Signals:
         return finish(self.pipeline.encode(self.start(scene, options)))
 
     @torch.inference_mode()
-    def merge(self, signals: Signals, options: Options) -> Merged:
+    def merge(self, signals: Signals, options: Options, whole: int = 0) -> Merged:
+        """The last `whole` tokens stay as they are."""
+        if whole:
+            merged = self.merge(signals.map(lambda x: x[:-whole]), options)
+            return Merged(
+                torch.cat([merged.tokens, signals.fused[-whole:]]), merged.plan.plus(whole)
+            )
         plan = decide(signals, options)
         if options.method != TUNED:
             return Merged(plan.apply(signals.fused), plan)

@@ -21,6 +21,7 @@ Method = Literal[
 ]
 TUNED: Method = "merge3d-tuned"
 METHODS: tuple[Method, ...] = get_args(Method)[:-1]  # those that need no merger file
+MOST_FOCUS = 16
 _VALID = {
     "retention": "a number in (0, 1]",
     "method": f"one of {', '.join(get_args(Method))}",
@@ -29,6 +30,8 @@ _VALID = {
     "seed": "a 64-bit integer",
     "frame_labels": "true or false",
     "keyframes": "a whole number from 1",
+    "focus": f"a whole number from 0 to {MOST_FOCUS}",
+    "show": f"a list of up to {MOST_FOCUS} frames' indices, where -1 is the newest",
 }
 
 
@@ -58,7 +61,16 @@ class Options(BaseModel):
     keyframes: int | None = Field(
         default=None,
         ge=1,
-        description="How many frames the model sees. Default: all if they fit, or else 32.",
+        description="The overview's frames. Default: all that fit, or else 8; 32 if focus is 0.",
+    )
+    focus: int | None = Field(
+        default=None,
+        ge=0,
+        le=MOST_FOCUS,
+        description="Frames that each question chooses. Default: 4 where some would go unseen.",
+    )
+    show: tuple[int, ...] = Field(
+        default=(), max_length=MOST_FOCUS, description="Frames to show whole; -1 is the newest."
     )
 
     @property
@@ -85,6 +97,9 @@ class Options(BaseModel):
         error = InputError(f"{name} must be {_VALID[name]}, not {value!r:.60}")
         if isinstance(value, bool) and name != "frame_labels":  # pydantic would read true as 1
             raise error
+        if name == "show":  # a form, a query or a flag gives "3,-1"
+            items = value if isinstance(value, list | tuple) else [value]
+            value = [word for item in items for word in str(item).strip("[]").split(",") if word]
         try:
             return check(value)
         except ValidationError:

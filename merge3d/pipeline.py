@@ -52,7 +52,7 @@ class Pipeline:
         """Gather what the cache holds."""
         timer = StageTimer(self.backbone.device, self.report)
         pending = PendingScene(scene, timer, retention=retention, guided=guided, scored=scored)
-        known: Signals | None = self.cache.get((scene.digests, retention))
+        known: Signals | None = self.cache.get((scene.digests, retention, scene.whole))
         if known and known.holds(guided, scored):
             self.report("scene_cache_hits", 1)
             pending.known = known
@@ -79,8 +79,11 @@ class Pipeline:
             (states,) = pending.columns(pending.geometry_tasks())
         if retention < 1:
             descriptors = unit(backbone.geometry.descriptors(states, scene.grids))
-            shares = budget.allot(descriptors, scene.grids, scene.digests, retention)
+            count = len(scene.views) - scene.whole
+            budgeted = descriptors[: scene.tokens - scene.whole_tokens]
+            shares = budget.allot(budgeted, scene.grids[:count], scene.digests[:count], retention)
             shares = shares if backbone.groups else [float(share > 0) for share in shares]
+            shares += [1.0] * scene.whole
             self._frames.request(pending, pending.tower_tasks(shares))
             yield from self._frames.complete(pending, waiting)
 
@@ -100,7 +103,7 @@ class Pipeline:
         if retention < 1:
             each = torch.tensor(shares).repeat_interleave(torch.tensor(scene.grids).prod(1))
             signals = replace(signals, shares=to_device(each, backbone.device))
-        self.cache.put((scene.digests, retention), signals, signals.nbytes)
+        self.cache.put((scene.digests, retention, scene.whole), signals, signals.nbytes)
         pending.timer.flush()
         self.report("scenes_encoded", 1)
         return signals

@@ -53,20 +53,18 @@ class Prompt:
         stays[self.visual.nonzero()[kept.cpu(), 0]] = True
         return type(self)(self.ids[stays], self.visual[stays], self.positions[:, stays], self.end)
 
-    def segments(self, kept: Tensor, rows: Tensor, parts: list[tuple[int, str]]) -> list[Segment]:
-        """Those of `keep(kept)`. `parts` gives each one's count of unmerged tokens, and its key."""
+    def segments(self, kept: Tensor, parts: list[tuple[int, str, Tensor]]) -> list[Segment]:
+        """Those of `keep(kept)`. `parts` has each one's count of unmerged tokens, key and rows."""
         places = self.visual.nonzero()[:, 0]
         stays = ~self.visual
         stays[places[kept]] = True
-        segments, first_row = [], 0
-        for own, (_, key) in zip(places.split([count for count, _ in parts]), parts, strict=True):
+        segments = []
+        for own, (_, key, rows) in zip(places.split([n for n, _, _ in parts]), parts, strict=True):
             span = slice(int(own[0]), int(own[-1]) + 1)
             positions = self.positions[:, span] - self.positions[0, span.start]
             following = (positions.max() + 1).expand(3, 1)
             positions = torch.cat([positions[:, stays[span]], following], dim=1)
             visual = self.visual[span][stays[span]]
-            own_rows = rows[first_row : first_row + int(visual.sum())]
-            first_row += len(own_rows)
             start = int(stays[: span.start].sum())
-            segments.append(Segment(start, visual, positions, own_rows, key))
+            segments.append(Segment(start, visual, positions, rows, key))
         return segments

@@ -8,6 +8,8 @@ import numpy as np
 from torch import Tensor
 from torch.nn import functional as F
 
+from merge3d.layers.groups import kept_count
+
 Shape = tuple[int, int]
 """Height and width in pixels, or rows and columns of tokens."""
 
@@ -51,6 +53,7 @@ class Scene:
     cell: int  # pixels along one side of a token
     points: Tensor | None = None  # [N, 3]: each token's place in the world; NaN if unmeasured
     keyframes: tuple[int, ...] = ()  # where it is known, which of a capture's frames these are
+    whole: int = 0  # how many frames at its end the towers see in full, and no merge touches
 
     @cached_property
     def grids(self) -> list[Shape]:
@@ -62,10 +65,18 @@ class Scene:
         return sum(rows * columns for rows, columns in self.grids)
 
     @cached_property
+    def whole_tokens(self) -> int:
+        return sum(rows * columns for rows, columns in self.grids[len(self.grids) - self.whole :])
+
+    def kept_tokens(self, retention: float) -> int:
+        """K."""
+        return kept_count(self.tokens - self.whole_tokens, retention) + self.whole_tokens
+
+    @cached_property
     def key(self) -> tuple[str, ...]:
         """Equal for scenes with the same pixels, depth and poses."""
         places = b"" if self.points is None else self.points.numpy().tobytes()
-        return *self.digests, sha256(places).hexdigest()
+        return *self.digests, sha256(places).hexdigest(), str(self.whole)
 
     def pixels(self, index: int) -> Tensor:
         """A frame as the encoders see it. A low one is centred on white, as VGGT pads its own."""

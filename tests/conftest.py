@@ -11,6 +11,7 @@ from examples.room import render
 from merge3d.backbones import CPU_MODEL
 from merge3d.encoder import Encoder
 from merge3d_server import allocator
+from tests.support.clip import write_clip
 from tests.support.kit import KIT, write_checkpoint
 from tests.support.parity import Reference
 from tests.support.servers import MERGE3D, Server
@@ -82,16 +83,22 @@ def tiny_path(checkpoint):
 
 
 @pytest.fixture(scope="session")
+def clip_path(tmp_path_factory):
+    return write_clip(tmp_path_factory.mktemp("clip"))
+
+
+@pytest.fixture(scope="session")
 def tiny_encoder(tiny_path):
     return Encoder.load(str(tiny_path), "cpu")
 
 
 @pytest.fixture(scope="session")
-def tiny(tiny_path):
+def tiny(tiny_path, clip_path):
     """Tiny VG-LLM with a key, and otherwise the default settings but for short prefill chunks."""
     command = [MERGE3D, "serve", tiny_path, "--served-model-name", "tiny", "--dtype", "float32"]
     command += ["--max-num-batched-tokens", 200, "--max-num-seqs", 32, "--stall-seconds", 3]
     command += ["--mm-tensor-ipc", "torch_shm"]  # as on a GPU
+    command += ["--index-model", clip_path]
     no_compiler = {"CXX": "/absent", "TORCHINDUCTOR_CACHE_DIR": str(tiny_path / "kernels")}
     with Server(command, no_compiler, KEY) as s:
         yield s

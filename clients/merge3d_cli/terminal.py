@@ -19,8 +19,11 @@ from merge3d.markdown import table
 from merge3d.options import Options
 from merge3d_client import Client
 from merge3d_client.answer import CUT_OFF
-from merge3d_client.scene import Conversation
+from merge3d_client.frames import Keyframe
+from merge3d_client.scene import Conversation, Scene
 from merge3d_client.upload import Progress
+
+STALLED_SECONDS = 30
 
 
 @contextmanager
@@ -71,7 +74,20 @@ def add(args: Namespace) -> None:
             new, known = scene.append(views, progress, only_new=True)
             change = f"added {new} new, and skipped {known} that it had already"
         shown = len(scene.keyframes())
-    print(f"{scene.name}: {scene.frames} frames, of which {shown} are shown; {change}")
+        print(f"{scene.name}: {scene.frames} frames, of which {shown} are keyframes; {change}")
+        limits: Any = client.openai.get("/limits", cast_to=object)
+        if limits["index_model"] and not args.no_wait:
+            _follow_index(scene)
+
+
+def search(args: Namespace) -> None:
+    with connect(args) as client:
+        hits = client.open(args.name).search(args.text, args.limit)
+    rows = [hit._asdict() for hit in hits]
+    if args.json:
+        return print(json.dumps(rows))
+    for hit in hits:
+        print(_plain(f"{hit.score:.3f}  {Keyframe(*hit[:3])} (index {hit.index})"))
 
 
 def listing(args: Namespace) -> None:
@@ -90,7 +106,9 @@ def show(args: Namespace) -> None:
     if args.json:
         facts = {name: getattr(scene, name) for name in ("id", "name", "frames", "visual_tokens")}
         return print(json.dumps(facts | {"keyframes": [frame._asdict() for frame in keyframes]}))
-    print(f"{scene.name or scene.id}: {scene.frames} frames, of which {len(keyframes)} are shown")
+    print(
+        f"{scene.name or scene.id}: {scene.frames} frames, of which {len(keyframes)} are keyframes"
+    )
     for number, frame in enumerate(keyframes):
         print(_plain(f"Frame-{number} is {frame} (index {frame.index})"))
 
@@ -98,6 +116,19 @@ def show(args: Namespace) -> None:
 def delete(args: Namespace) -> None:
     with connect(args) as client:
         client.delete(args.name)
+
+
+def _follow_index(scene: Scene) -> None:
+    """The server goes on if this is interrupted."""
+    moved = time.monotonic()
+    with tqdm(desc="Indexing", total=scene.frames, unit="frame", delay=1, leave=False) as bar:
+        while (done := scene.describe({})["indexed_frames"]) < min(bar.total, scene.frames):
+            if done > bar.n:
+                moved = time.monotonic()
+                bar.update(done - bar.n)
+            elif time.monotonic() - moved > STALLED_SECONDS:
+                scene.search("anything", 1)  # which finishes the index, or says what stops it
+            time.sleep(0.25)
 
 
 def _converse(conversation: Conversation, frames: int, as_json: bool) -> None:
@@ -139,6 +170,8 @@ def _print(answer: Any, start: float, as_json: bool) -> None:
     named = re.findall(r'\bframe"?[-: ]+(\d{1,4})\b', answer.text, re.IGNORECASE)
     for number in sorted(set(map(int, named)) & set(range(len(keyframes)))):
         _note(f"Frame-{number} is {keyframes[number]}")
+    if answer.focus:
+        _note(f"Beyond the overview, it saw {', '.join(map(str, answer.focus))}")
     some = f"{len(keyframes)} of " * (len(keyframes) < answer.frames)
     cut = "; cut off at --max-tokens" if answer.finish_reason == "length" else ""
     _note(

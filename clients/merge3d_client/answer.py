@@ -14,6 +14,8 @@ CUT_OFF = "the server stopped before the answer was complete"
 class _Answer:
     def __init__(self, headers: Mapping[str, str], stream: Any, keyframes: list[Keyframe]) -> None:
         self.keyframes = keyframes  # the model's Frame-0, Frame-1, and so on
+        overview = len(keyframes) - int(headers.get("X-Focus-Frames", 0))
+        self.focus = keyframes[overview:]  # those of them that the turns brought
         self.frames = int(headers["X-Frames-Sent"])  # in the whole scene
         self.visual_tokens = int(headers["X-Visual-Tokens-Before"])
         self.kept_tokens = int(headers["X-Visual-Tokens-After"])

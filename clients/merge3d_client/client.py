@@ -20,14 +20,20 @@ class _Client(Generic[S]):
     _kind: type[S]
 
     def scene(
-        self, frames: Any, progress: Progress | None = None, depths: Any = None, cameras: Any = None
+        self,
+        frames: Any,
+        progress: Progress | None = None,
+        depths: Any = None,
+        cameras: Any = None,
+        times: Any = None,
     ) -> S:
         """A folder, a capture, a video, or a list of files, their contents, PIL images or arrays.
 
         `depths` holds a file or an array for each frame, and `cameras` is their JSON: a file or
-        a mapping. Nothing is sent before the scene is used.
+        a mapping. `times` holds each frame's seconds.
+        Nothing is sent before the scene is used.
         """
-        return self._kind(self.openai, Upload(frames, progress, depths, cameras))
+        return self._kind(self.openai, Upload(frames, progress, depths, cameras, times))
 
     async def _store(self, name: str, frames: Any, **more: Any) -> S:
         """Keep a scene on the server's disk under a name. The arguments are those of `scene`."""

@@ -12,7 +12,7 @@ from merge3d.errors import InputError
 class Keyframe(NamedTuple):
     index: int  # type: ignore[assignment]  # in the scene
     source: str  # the file's name
-    time: float | None  # seconds into a video
+    time: float | None  # seconds into a video, or as they were given
 
     def __str__(self) -> str:
         return self.source if self.time is None else f"{self.source} at {self.time:.2f} s"

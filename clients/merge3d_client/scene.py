@@ -18,6 +18,15 @@ from merge3d_client.waiting import ThreadLock, blocking, ready
 _COORDINATE: dict[str, Any] = {"type": "integer", "minimum": 0, "maximum": 9999}
 
 
+class Hit(NamedTuple):
+    """A frame that a search found."""
+
+    index: int  # type: ignore[assignment]
+    source: str
+    time: float | None
+    score: float
+
+
 class Added(NamedTuple):
     """Of the frames given to `append`."""
 
@@ -57,13 +66,14 @@ class _Scene:
         progress: Progress | None = None,
         depths: Any = None,
         cameras: Any = None,
+        times: Any = None,
         only_new: bool = False,
     ) -> Added:
         """Add frames at the end. The first arguments are those of `Client.scene`.
 
         With `only_new`, frames that the scene has already are left out.
         """
-        upload = Upload(frames, progress, depths, cameras, only_new)
+        upload = Upload(frames, progress, depths, cameras, times, only_new)
         async with self._changing:
 
             def send() -> Any:
@@ -76,20 +86,36 @@ class _Scene:
         return Added(reply["added"], reply["skipped"])
 
     async def _keyframes(self, **options: Any) -> list[Keyframe]:
-        """The frames that the model sees with these options, in its order."""
-        reply = await self._stored(lambda: self._call("get", route(str(self.id)), params=options))
-        self.revision = reply.get("revision")
+        """The overview that the model sees with these options, in its order."""
+        described = await self._describe(options)
+        return [Keyframe(*map(frame.get, Keyframe._fields)) for frame in described["keyframes"]]
+
+    async def _search(self, text: str, limit: int = 10) -> list[Hit]:
+        """The frames that match a text, best first."""
+        query = {"query": text, "limit": limit}
+        reply = await self._stored(
+            lambda: self._call("get", f"{route(str(self.id))}/search", query)
+        )
+        return [Hit(*map(frame.get, Hit._fields)) for frame in reply["data"]]
+
+    async def _describe(self, options: dict[str, Any]) -> dict[str, Any]:
+        """What the server says of the scene under these options."""
+        query = {name: str(value) for name, value in options.items() if value is not None}
+        if "show" in query:
+            query["show"] = ",".join(map(str, Options.parse(options).show))
+        reply = await self._stored(lambda: self._call("get", route(str(self.id)), query))
+        self.revision = reply["revision"]
         if not self._uploads or reply["frames"] >= self.frames:  # or an append has overtaken it
             self._take(reply)
-        return [Keyframe(**frame) for frame in reply["keyframes"]]
+        return reply
 
     async def _ask(self, question: str, **keywords: Any) -> Any:
         """Keywords are the `merge3d` options, and any of the SDK's such as `max_tokens`."""
         return await self._chat([{"role": "user", "content": question}], keywords)
 
-    async def _locate(self, frame: int | Keyframe, **target: Any) -> Place:
+    async def _locate(self, frame: int | Keyframe | Hit, **target: Any) -> Place:
         """Where a `pixel`, `bbox_2d` or `bbox_3d` of a frame is. See the route for `units`."""
-        body = {"frame": frame.index if isinstance(frame, Keyframe) else frame, **target}
+        body = {"frame": frame.index if isinstance(frame, Keyframe | Hit) else frame, **target}
         body = json.loads(json.dumps(body, default=lambda array: array.tolist()))
         reply = self._stored(lambda: self._call("post", f"{route(str(self.id))}/locate", body=body))
         return Place(**await reply)
@@ -97,7 +123,8 @@ class _Scene:
     async def _find(self, thing: str, **keywords: Any) -> Place:
         """Ask the model where something is, and measure that place with the depth."""
         kind = (await self._call("get", "/limits"))["box"]
-        count = len(await self._keyframes(**_options(keywords)))
+        described = await self._describe(_options(keywords))
+        count = len(described["keyframes"]) + described["focus"]
         asked: dict[str, Any] = {"temperature": 0, "max_tokens": 200, "frame_labels": True}
         asked |= {"response_format": _box_format(kind, count)} | keywords
         question = (
@@ -109,6 +136,8 @@ class _Scene:
         if answer.finish_reason == "length":
             raise ValueError(f"the model gave no whole box: {text:.200}")
         found = json.loads(text)
+        if found["frame"] >= len(answer.keyframes):
+            raise ValueError(f"the model named a frame that it was not shown: {text:.200}")
         frame = answer.keyframes[found["frame"]]
         place = await self._locate(frame, units="model", **{kind: found[kind]})
         return place._replace(point=place.surface or place.point)
@@ -188,6 +217,7 @@ class _Scene:
             path, body = "/scenes", {"name": self.name}
         # The SDK's retries carry the same key, so one whose reply was lost adds nothing.
         headers = {"Content-Type": "multipart/form-data", "Idempotency-Key": secrets.token_hex(16)}
+        body["times"] = upload.times
         fields = {name: value for name, value in body.items() if value} or None
         options = {"headers": self._headers | headers}
         with upload.files(stored_frames) as files:
@@ -209,6 +239,8 @@ class AsyncScene(_Scene):
     upload = _Scene._upload
     append = _Scene._append
     keyframes = _Scene._keyframes
+    describe = _Scene._describe
+    search = _Scene._search
     ask = _Scene._ask
     locate = _Scene._locate
     find = _Scene._find
@@ -219,6 +251,8 @@ class Scene(_Scene):
     upload = blocking(_Scene._upload)
     append = blocking(_Scene._append)
     keyframes = blocking(_Scene._keyframes)
+    describe = blocking(_Scene._describe)
+    search = blocking(_Scene._search)
     ask = blocking(_Scene._ask)
     locate = blocking(_Scene._locate)
     find = blocking(_Scene._find)

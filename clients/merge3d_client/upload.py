@@ -41,6 +41,7 @@ class Upload:
         progress: Progress | None = None,
         depths: Any = None,
         cameras: Any = None,
+        times: Any = None,
         only_new: bool = False,
     ) -> None:
         self.only_new = only_new  # the server leaves out the frames that its scene has already
@@ -55,6 +56,11 @@ class Upload:
         self.names = [part.name or f"frame-{i}" for i, (part, _, _) in enumerate(found)]
         self._progress = progress
         self._parts = [("frames", part) for part, _, _ in found]
+        self.times = None  # as the form's field
+        if times is not None:
+            seconds = [float(time) for time in (times if isinstance(times, Iterable) else [times])]
+            check_count("times", len(seconds), self.names)
+            self.times = json.dumps(seconds)
         if (depths is None) != (cameras is None):
             raise InputError("depths and cameras go together: give both, or neither")
         if cameras is not None:

@@ -23,6 +23,7 @@ class Layout(ABC):
     cell: int  # pixels along one side of a token
     largest: Shape  # a frame with as many tokens as any
     around: tuple[list[str], list[str]] = [], []  # tokens that the chat template leaves out
+    joint = False  # whether each token depends on all of a scene's frames
     box = "bbox_2d"  # what the model answers with when asked where something is
 
     def __init__(self, config: PreTrainedConfig, frame_tokens: int = FRAME_TOKENS) -> None:

@@ -41,6 +41,7 @@ def vggt_parts(config: PreTrainedConfig) -> Parts:
 
 class VGLLMLayout(Layout):
     cell, largest, box = 2 * PATCH, (SIDE, SIDE), "bbox_3d"
+    joint = True
 
     def __init__(self, config: PreTrainedConfig, frame_tokens: int = FRAME_TOKENS) -> None:
         super().__init__(config)

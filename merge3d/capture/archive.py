@@ -37,7 +37,7 @@ class Header(NamedTuple):
 
 
 class Receipt(NamedTuple):
-    """What a write that had an idempotency key did."""
+    """What a write did."""
 
     request: bytes  # a digest of what was sent
     added: int  # frames
@@ -116,6 +116,20 @@ class Archive:
         if not row:
             raise DamagedSceneError("it has no name")
         return Header(*row)
+
+    def has_grown(self) -> bool:
+        """Whether frames were appended after it was stored. Format 1 did not note that."""
+        with self.transaction() as db:
+            query = "SELECT 1 FROM receipts WHERE added BETWEEN 1 AND ?"
+            return _version(db) > 1 and bool(
+                db.execute(query, [self.header().frames - 1]).fetchone()
+            )
+
+    def digests(self) -> list[bytes]:
+        """Of each frame's picture."""
+        with self.transaction() as db:
+            rows = db.execute("SELECT key FROM frames ORDER BY number").fetchall()
+        return [key[:DIGEST_BYTES] for (key,) in rows]
 
     def nbytes(self) -> int:
         with self.transaction() as db:

@@ -3,6 +3,7 @@
     ID/NONCE.sqlite     a scene
     ID.sqlite           a scene that an earlier release stored
     .NONCE.new/         a scene that is being stored
+    .index/ID.KIND      what can be made again from a scene
 
 No file's path is ever used twice. SQLite finds a journal by its database's path, so a connection
 to a deleted scene would otherwise undo, or remove, the journal of the next scene of that name.
@@ -94,6 +95,8 @@ class SceneFolder:
         removed = [_remove(file) for file in self._files(scene_id)]
         if not any(removed):
             raise UnknownSceneError
+        for derived in self.path.glob(f".index/{scene_id}.*"):
+            derived.unlink(missing_ok=True)
         home = self.path / scene_id
         try:
             home.rmdir()
@@ -101,6 +104,11 @@ class SceneFolder:
             with suppress(FileNotFoundError):
                 _flush(home)
         _flush(self.path)
+
+    def derived_file(self, file: Path, kind: str) -> Path:
+        """It goes when the scene in this file is deleted."""
+        scene_id = file.relative_to(self.path).parts[0].removesuffix(".sqlite")
+        return self.path / ".index" / f"{scene_id}.{kind}"
 
     def room_for(self, file: Path) -> int:
         """The bytes that this file may have, within the quota."""

@@ -1,18 +1,26 @@
-"""Which frames of a long capture the model sees. The time is linear in their number."""
+"""Which frames of a long capture make its overview. The time is linear in their number.
 
-from collections.abc import Sequence
+Frames are taken in order, and each either replaces one keyframe or is passed over. So appending a
+frame changes one keyframe at most, and the choice still depends on the frames alone.
+"""
+
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from PIL import Image
 
 from merge3d.capture.stored import StoredFrame
-from merge3d.media.files import evenly_spaced
+from merge3d.options import Options
 
-DEFAULT_COUNT = 32
+BLIND_COUNT = 32  # keyframes by default
+FOCUSED_COUNT = 8  # and where the question chooses further frames
+DEFAULT_FOCUS = 4
 VOXEL = 0.2  # metres
-THUMBNAIL = 16, 12  # pixels of a thumbnail, in which noise and a trembling hand hardly show
-STEP, LEAST_STEP = 14.0, 0.3  # mean differences between thumbnails, of 255
+THUMBNAIL = 16, 12  # pixels, in which noise and a trembling hand hardly show
+STEP, LEAST_STEP = 14.0, 3.0  # mean differences between thumbnails, of 255
 SEEN_AGAIN = 0.02  # what a voxel is worth, each further time
+END_WEIGHT = 2  # of the stretch after the last keyframe, which none sees from its other end
+HANDICAP = 0.97  # of a new frame, so that it must be better than the one that it replaces
 
 
 def thumbnail_of(image: Image.Image) -> bytes:
@@ -25,60 +33,89 @@ def voxels_of(cloud: np.ndarray) -> bytes:
     return np.unique(cells @ [1, 2**21, 2**42]).astype("<i8").tobytes()
 
 
-def shown_count(frames: int, asked: int | None, max_frames: int) -> int:
-    return min(
-        frames, asked or (frames if frames <= max_frames else min(DEFAULT_COUNT, max_frames))
-    )
+def focus_count(lengths: Iterable[int], options: Options, max_frames: int) -> int:
+    """How many frames each question chooses, beside captures of these lengths."""
+    if options.focus is not None:
+        return options.focus
+    if all(length <= (options.keyframes or max_frames) for length in lengths):
+        return 0
+    room = max_frames - len(options.show) - (options.keyframes or max_frames // 2)
+    return max(0, min(DEFAULT_FOCUS, room))
+
+
+def keyframe_count(length: int, options: Options, focus: int, max_frames: int) -> int:
+    room = max_frames - focus - len(options.show)
+    if options.keyframes or length <= room:
+        return min(length, options.keyframes or length)
+    return max(1, min(FOCUSED_COUNT if focus else BLIND_COUNT, room))
 
 
 def choose(frames: Sequence[StoredFrame], count: int) -> list[int]:
     """Ascending. Frames with no depth or pose get their share of what changes."""
     if count >= len(frames):
         return list(range(len(frames)))
+    travel = _travel(frames)
+    placed, lost = _Coverage([frame.voxels for frame in frames]), _Spacing(travel)
+    lost_travel = 0.0
+    for index, frame in enumerate(frames):
+        own = placed if frame.voxels else lost
+        own.add(index)
+        if own is lost:
+            lost_travel += travel[index] - travel[index - 1] if index else travel[0]
+        if len(placed.members) + len(lost.members) > count:
+            share = round(count * lost_travel / travel[index])
+            crowded = lost if len(lost.members) > share or not placed.members else placed
+            crowded.drop_one()
+    return sorted(placed.members + lost.members)
+
+
+class _Coverage:
+    """Keeps the frames that together see the most voxels."""
+
+    def __init__(self, voxels: list[bytes]) -> None:
+        self.members: list[int] = []
+        cells, numbers = np.unique(np.frombuffer(b"".join(voxels), "<i8"), return_inverse=True)
+        self._seen = np.split(numbers, np.cumsum([len(each) // 8 for each in voxels]))
+        self._times = np.zeros(len(cells), np.int32)  # that the members see each
+        self._worth = SEEN_AGAIN ** np.arange(len(voxels) + 1.0)
+
+    def add(self, index: int) -> None:
+        self.members.append(index)
+        self._times[self._seen[index]] += 1
+
+    def drop_one(self) -> None:
+        seen = [self._seen[index] for index in self.members]
+        starts = np.cumsum([0, *map(len, seen[:-1])])
+        losses = np.add.reduceat(self._worth.take(self._times.take(np.concatenate(seen))), starts)
+        losses[-1] *= HANDICAP
+        dropped = self.members.pop(int(losses.argmin()))
+        self._times[self._seen[dropped]] -= 1
+
+
+class _Spacing:
+    """Keeps frames that are spread evenly along the way, so that standing still counts once."""
+
+    def __init__(self, travel: np.ndarray) -> None:
+        self.members: list[int] = []
+        self._travel = travel
+
+    def add(self, index: int) -> None:
+        self.members.append(index)
+
+    def drop_one(self) -> None:
+        """The one whose loss adds least to the sum of the squared gaps. The first one stays."""
+        gaps = np.diff(self._travel[self.members])
+        losses = np.concatenate([[np.inf], gaps[:-1] * gaps[1:], gaps[-1:] ** 2 * END_WEIGHT])
+        self.members.pop(int(losses.argmin()))
+
+
+def _travel(frames: Sequence[StoredFrame]) -> np.ndarray:
+    """How far the picture has changed by each frame, in steps. One frame adds a step at most."""
     thumbnails = np.frombuffer(b"".join(frame.thumbnail for frame in frames), np.uint8)
     thumbnails = thumbnails.reshape(len(frames), -1).astype(np.int16)
-    measured = np.array([bool(frame.voxels) for frame in frames])
-    placed, lost = np.flatnonzero(measured), np.flatnonzero(~measured)
-    blind = round(count * (~measured[_steps(thumbnails, STEP)]).mean()) if len(lost) else 0
-    blind = min(max(blind, count - len(placed)), len(lost))
-    covering = _cover([frames[index].voxels for index in placed], count - blind)
-    return sorted([*placed[covering].tolist(), *lost[_spread(thumbnails[lost], blind)].tolist()])
-
-
-def _cover(voxels: list[bytes], count: int) -> list[int]:
-    """Take the frame that adds most, again and again. Then let each give way to a better one."""
-    if not count:
-        return []
-    starts = np.cumsum([0, *map(len, voxels)]) // 8
-    cells, seen = np.unique(np.frombuffer(b"".join(voxels), "<i8"), return_inverse=True)
-    times = np.zeros(len(cells), np.int32)
-    chosen: list[int] = []
-    for _ in range(2 * count):
-        if len(chosen) == count:
-            dropped = chosen.pop(0)
-            times[seen[starts[dropped] : starts[dropped + 1]]] -= 1
-        gains = np.add.reduceat((SEEN_AGAIN**times)[seen], starts[:-1])
-        gains[chosen] = -1
-        chosen.append(best := int(gains.argmax()))
-        times[seen[starts[best] : starts[best + 1]]] += 1
-    return chosen
-
-
-def _spread(thumbnails: np.ndarray, count: int) -> list[int]:
-    """Evenly over the steps by which the view changes, so that standing still counts once."""
-    step = STEP
-    while len(steps := _steps(thumbnails, step)) < count and step > LEAST_STEP:
-        step *= 0.8
-    if count == 1:
-        return [steps[len(steps) // 2]]
-    repeats = sorted(set(range(len(thumbnails))) - set(steps))
-    return evenly_spaced(steps, count) + evenly_spaced(repeats, max(count - len(steps), 0))
-
-
-def _steps(thumbnails: np.ndarray, step: float) -> list[int]:
-    """The frames that differ by `step` from the last such one."""
-    steps, least = [0][: len(thumbnails)], step * thumbnails.shape[1]
-    for index in range(1, len(thumbnails)):
-        if np.abs(thumbnails[index] - thumbnails[steps[-1]]).sum() >= least:
-            steps.append(index)
-    return steps
+    moves, last = np.full(len(frames), 1e-6), thumbnails[0]
+    for index, thumbnail in enumerate(thumbnails):
+        change = np.abs(thumbnail - last).sum() / len(last)
+        if change >= LEAST_STEP:
+            moves[index], last = min(1, change / STEP), thumbnail
+    return moves.cumsum()

@@ -17,3 +17,4 @@ class SentFile(Generic[Content]):
     camera: Camera | None = None
     name: str = ""
     moving: bool = False  # sent as a video, so an animation gives more than its first frame
+    time: float | None = None  # an image's seconds, on any clock

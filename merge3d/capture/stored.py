@@ -14,7 +14,7 @@ DIGEST_BYTES = 32
 @dataclass(frozen=True)
 class StoredFrame:
     source: str  # the file's name
-    time: float | None  # seconds into a video
+    time: float | None  # seconds into a video, or as they were given
     size: tuple[int, int]  # as it was sent, upright
     key: bytes  # the picture's digest, and then the depth image's
     thumbnail: bytes  # keyframes are chosen by this,

@@ -1,9 +1,12 @@
 """A frame as it was sent and decoded, to the frame as it is stored."""
 
+import errno
 import io
 import math
+import os
 from dataclasses import replace
 from functools import partial
+from tempfile import TemporaryFile
 from typing import IO
 
 import numpy as np
@@ -13,25 +16,48 @@ from merge3d.capture.cameras import Camera
 from merge3d.capture.depth import Depth, open_depth
 from merge3d.capture.keyframes import thumbnail_of, voxels_of
 from merge3d.capture.sent import SentFile
-from merge3d.capture.stored import StoredFrame
+from merge3d.capture.stored import Load, StoredFrame
 from merge3d.errors import InputError
 from merge3d.media.images import Decoded
 
 # A stored picture is read whole. Beside its pixels it may hold much else, such as a short clip.
 PIXEL_BYTES, OTHER_BYTES = 16, 2**26
+JPEG_QUALITY = 92
 
 
-def stored_frame(file: SentFile[IO[bytes]], key: bytes, seen: Decoded) -> StoredFrame:
-    """`key` is the digest of the file."""
-    content = file.picture
-    if seen.time is not None:  # losslessly, so that a stored video is answered as a sent one
-        content = io.BytesIO()
-        seen.image.save(content, "PNG", compress_level=1)
-        key = digest(content)
-    elif content.seek(0, io.SEEK_END) > PIXEL_BYTES * math.prod(seen.size) + OTHER_BYTES:
+class Spool:
+    """A long video's pictures, in a temporary file that lasts as long as any of them is used."""
+
+    def __init__(self) -> None:
+        self._file = TemporaryFile(buffering=0)  # noqa: SIM115
+        self.nbytes = 0
+
+    def add(self, content: bytes) -> Load:
+        start, length = self.nbytes, len(content)
+        self.nbytes += self._file.write(content)
+        if self.nbytes - start < length:
+            raise OSError(errno.ENOSPC, "the temporary folder is full")
+        return lambda: os.pread(self._file.fileno(), length, start)
+
+
+def stored_frame(
+    file: SentFile[IO[bytes]], key: bytes, seen: Decoded, spool: Spool | None
+) -> StoredFrame:
+    """`key` is the digest of the file. A long video's many frames go to a `spool`, as JPEGs."""
+    time = file.time
+    picture: Load = partial(_content, file.picture)
+    if seen.time is not None:
+        encoded = io.BytesIO()
+        if spool:
+            seen.image.save(encoded, "JPEG", quality=JPEG_QUALITY, icc_profile=None)
+        else:  # losslessly, so that a stored video is answered as a sent one
+            seen.image.save(encoded, "PNG", compress_level=1)
+        time, key = seen.time, digest(encoded)
+        picture = spool.add(encoded.getvalue()) if spool else encoded.getvalue
+    elif file.picture.seek(0, io.SEEK_END) > PIXEL_BYTES * math.prod(seen.size) + OTHER_BYTES:
         raise InputError("its file is too large for a picture of {}x{}".format(*seen.size))
-    thumbnail, picture = thumbnail_of(seen.image), partial(_content, content)
-    return StoredFrame(file.name, seen.time, seen.size, key, thumbnail, b"", None, picture)
+    thumbnail = thumbnail_of(seen.image)
+    return StoredFrame(file.name, time, seen.size, key, thumbnail, b"", None, picture)
 
 
 def with_depth(frame: StoredFrame, file: IO[bytes], camera: Camera, turn: int) -> StoredFrame:

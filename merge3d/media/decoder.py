@@ -1,5 +1,6 @@
 """The one way in for media: a file's header is checked against the limits, then it is decoded."""
 
+import errno
 import io
 import os
 import threading
@@ -25,6 +26,7 @@ U = TypeVar("U")
 Cancelled = threading.Event | None
 """Setting it abandons the work."""
 MAX_THREADS = 16
+_FULL_DISK = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
 
 class Decoder:
@@ -33,18 +35,20 @@ class Decoder:
     def __init__(self, limits: Limits, report: Report, cores: int | None = None) -> None:
         self.video_frames = min(limits.video_frames, limits.max_frames)
         self._most_pixels, self._report = limits.max_frame_pixels, report
+        self._count_if_long = limits.count_if_long
         self._threads = min(cores or os.cpu_count() or 1, MAX_THREADS)
         # The slots are shared by all requests, which bounds the full-size images in memory.
         # A request uses at most half of them, so a long one leaves room for others.
         self._slots = threading.Semaphore(2 * self._threads)
 
     def open(
-        self, content: IO[bytes], label: str, moving: bool, cancelled: Cancelled
+        self, content: IO[bytes], label: str, moving: bool, cancelled: Cancelled, long: bool = False
     ) -> Picture | Video:
+        """With `long`, a long video gives more frames than the model can see at once."""
         with self._blame(label):
             if not content.seek(0, io.SEEK_END):
                 raise InputError("the file is empty")
-            media = self._open(content, moving, partial(check_cancelled, cancelled))
+            media = self._open(content, moving, long, partial(check_cancelled, cancelled))
             if media.pixels > self._most_pixels:
                 raise Image.DecompressionBombError
         return media
@@ -75,9 +79,13 @@ class Decoder:
         with ThreadPoolExecutor(self._threads) as pool:
             return list(pool.map(work, items))
 
-    def _open(self, content: IO[bytes], moving: bool, check: Callable[[], None]) -> Picture | Video:
+    def _open(
+        self, content: IO[bytes], moving: bool, long: bool, check: Callable[[], None]
+    ) -> Picture | Video:
         """The content decides what a file is, whatever its name or MIME type says."""
         video = partial(Video, content, self.video_frames, self._most_pixels, check)
+        if long:
+            video = partial(video, count_if_long=self._count_if_long)
         with suppress(UnidentifiedImageError, SyntaxError):
             picture = Picture(content, self.video_frames if moving else 1)
             return video(jpegs=True) if moving and picture.is_stream() else picture
@@ -96,6 +104,8 @@ class Decoder:
             limit = f"{self._most_pixels:,} pixels"
             raise InputError(f"{label} is too large; the limit is {limit}") from None
         except Exception as error:  # decoders raise almost anything for a damaged file
+            if getattr(error, "errno", None) in _FULL_DISK:
+                raise
             raise InputError(f"{label} cannot be read: {error}") from None
 
 

@@ -42,7 +42,9 @@ class Video:
         max_pixels: int,
         check: Callable[[], None],
         jpegs: bool = False,
+        count_if_long: Callable[[int, float, int], int] | None = None,
     ) -> None:
+        """`count_if_long` takes its frames, its seconds and a frame's pixels, and may give 0."""
         # Left to itself, FFmpeg would take any file with a JPEG inside for Motion JPEG.
         self._file, self._format = file, "mjpeg" if jpegs else None
         self._limit = {"max_pixels": str(max_pixels)}  # a stream can change size midway
@@ -61,7 +63,11 @@ class Video:
             raise InputError("the video has no frames")
         first = next((index for index, packet in enumerate(packets) if packet.key), 0)
         shown = [self._times[i] for i in range(first, len(packets)) if not packets[i].hidden]
-        self._wanted = _sample(sorted(t for t in shown if t >= self._times[first]), count)
+        shown = sorted(time for time in shown if time >= self._times[first])
+        if count_if_long and shown:
+            seconds = (shown[-1] - shown[0]) * self._tick
+            count = count_if_long(len(shown), seconds, self.pixels) or count
+        self._wanted = _sample(shown, count)
         self._start = min(self._wanted, default=0)
 
     def __len__(self) -> int:

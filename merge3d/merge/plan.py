@@ -34,6 +34,12 @@ class Plan(Tensors):
         every = torch.arange(total, device=device)
         return cls(every, every)
 
+    def plus(self, count: int) -> Self:
+        """With so many further tokens, which all stay. It describes a merge, and is not applied."""
+        new = torch.arange(count, device=self.kept.device)
+        kept = torch.cat([self.kept, len(self.assignment) + new])
+        return type(self)(kept, torch.cat([self.assignment, len(self.kept) + new]))
+
     def apply(self, features: Tensor) -> Tensor:
         """[N, D] to [K, D]."""
         if len(self.kept) == len(features):

@@ -10,6 +10,8 @@ from pydantic import ValidationError
 from transformers import AutoConfig
 
 from merge3d.backbones import CPU_MODEL, GPU_MODEL, family_of
+from merge3d.errors import CheckpointError
+from merge3d.index.model import Preprocessor
 from merge3d.layers.weights import fingerprint, read_checkpoint
 from merge3d.merge.tuned import Merger
 from merge3d.options import TUNED, Options
@@ -29,7 +31,7 @@ from merge3d_server.settings import Settings
 
 DRAIN_SECONDS = 120
 _SETTINGS = [name for name in Settings.model_fields if name != "defaults"]
-_DEFAULT_OPTIONS = list(Options.model_fields)
+_DEFAULT_OPTIONS = [name for name in Options.model_fields if name != "show"]
 
 
 def parse(argv: list[str]) -> Namespace:
@@ -102,8 +104,12 @@ def _complete(args: Namespace) -> None:
     args.encoder_devices = [_device(name, gpus) for name in args.encoder_devices or ()]
     given = {name: getattr(args, name) for name in _DEFAULT_OPTIONS}
     method = args.method or (TUNED if args.merger else Options().method)
+    if args.index_model == "none":
+        given["focus"] = given["focus"] or 0
     defaults = Options.parse(given | {"seed": args.merge_seed, "method": method})
     flags = {name: getattr(args, name) for name in _SETTINGS if getattr(args, name) is not None}
+    if args.index_model == "none":
+        flags["index_model"] = None
     settings = Settings(defaults=defaults, **flags)
     args.model = args.model_tag or args.model or (CPU_MODEL if on_cpu else GPU_MODEL)
     print(f"merge3d: serving {args.model} on the {'CPU' if on_cpu else 'GPU'}", flush=True)
@@ -119,6 +125,11 @@ def _complete(args: Namespace) -> None:
     if args.merger:
         tensors = read_checkpoint(args.model, revision=args.revision, cache_dir=args.download_dir)
         Merger.load(args.merger, fingerprint(tensors))
+    if settings.index_model:
+        try:
+            Preprocessor(settings.index_model)
+        except CheckpointError as error:
+            raise ValueError(f"{error}. Give --index-model another, a folder, or none") from None
     args.chat_template = chat_template(args, layout)
     ours = {
         "merge3d": settings.model_dump_json(),

@@ -14,6 +14,7 @@ _COUNTERS = {
         "decode_cache_hits": "Frames whose file had been decoded before.",
         "frames_encoded": "Frames that went through the per-frame encoders.",
         "frame_cache_hits": "Frames of a new scene whose per-frame encoding was reused.",
+        "frames_indexed": "Frames that the index's model gave a vector.",
         "scenes_encoded": "Scenes that went through the cross-frame stage.",
         "scene_cache_hits": "Scenes merged again with no encoder run.",
         "encoder_restarts": "Encoder processes started in place of one that had stopped.",
@@ -25,6 +26,7 @@ _EACH = Histogram(
 )
 _STAGES = {stage: (_TOTAL.labels(stage), _EACH.labels(stage)) for stage in STAGES}
 _WAIT = Histogram("merge3d_queue_wait_seconds", "A request's wait for an encoder.", buckets=BUCKETS)
+PREPARING = Gauge("merge3d_scenes_preparing", "Stored scenes with idle work left to do.")
 CACHE_BYTES = Gauge("merge3d_cache_bytes", "Bytes held.", ["cache"])
 
 

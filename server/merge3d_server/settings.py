@@ -9,6 +9,7 @@ from pydantic import ConfigDict, Field
 
 from merge3d.backbones.layout import FRAME_TOKENS, Layout
 from merge3d.errors import InputError
+from merge3d.index.model import CHECKPOINT
 from merge3d.media.limits import Limits
 from merge3d.options import TUNED, Options
 
@@ -47,6 +48,9 @@ class Settings(Limits):
         description="Room for named scenes. Default: nine tenths of what their disk has for them.",
     )
     merger: str | None = Field(default=None, description="A file from `merge3d tune`.")
+    index_model: str | None = Field(
+        default=CHECKPOINT, description="The image-text model that finds frames, or none."
+    )
     geometry: Literal["dinov2", "vggt"] | None = Field(
         default=None, description="The guide of a model that fuses none. Default: dinov2."
     )
@@ -57,7 +61,13 @@ class Settings(Limits):
 
     def options(self, given: Mapping[str, Any], layout: Layout) -> Options:
         """A request's options over the server's defaults."""
-        options = Options.parse(self.defaults.model_dump() | dict(given))
+        implied = {"focus": 0} if given.get("keyframes") else {}  # it asks for just so many
+        given = {
+            name: value for name, value in given.items() if value is not None or name != "focus"
+        }
+        options = Options.parse(self.defaults.model_dump() | implied | given)
+        if options.focus and not self.index_model:
+            raise InputError("focus needs an index, and this server has --index-model none")
         layout.check(options.fit)
         if options.method == TUNED and not self.merger:
             raise InputError(f"the method {TUNED} needs a server that was started with --merger")

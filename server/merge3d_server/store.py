@@ -14,7 +14,7 @@ from pathlib import Path
 from merge3d.cache import ByteCache
 from merge3d.capture.archive import Archive, Header, Receipt
 from merge3d.capture.folder import ID, SceneFolder
-from merge3d.capture.keyframes import choose, shown_count
+from merge3d.capture.keyframes import choose, focus_count, keyframe_count
 from merge3d.capture.stored import DIGEST_BYTES, StoredFrame
 from merge3d.errors import ConflictError, InputError, KeyReusedError, UnknownSceneError
 from merge3d_server.settings import MB, Settings
@@ -57,8 +57,8 @@ class SceneStore:
         self._secret = secrets.token_hex(16)
         self._cache_lock = threading.Lock()
         quota = settings.scene_dir_mb and settings.scene_dir_mb * MB
-        self._folder = SceneFolder(Path(settings.scene_dir).expanduser(), quota)
-        self._folder.sweep()
+        self.folder = SceneFolder(Path(settings.scene_dir).expanduser(), quota)
+        self.folder.sweep()
 
     def add(
         self, name: str | None, frames: Sequence[StoredFrame], key: str | None = None
@@ -82,22 +82,22 @@ class SceneStore:
         return summary
 
     def get(self, scene: str) -> Archive:
-        return self.cache.get(scene) or Archive(self._folder.find(id_of(scene)))
+        return self.cache.get(scene) or Archive(self.folder.find(id_of(scene)))
 
     def delete(self, scene: str) -> None:
         with self._cache_lock:
             if self.cache.pop(scene):
                 return
-        self._folder.delete(id_of(scene))
+        self.folder.delete(id_of(scene))
 
     def named(self) -> tuple[list[SceneSummary], dict[str, str]]:
         """The named scenes, and for each id whose file cannot be read, the reason."""
         deadline = time.monotonic() + LIST_SECONDS
         summaries, faults = [], {}
-        for scene_id in self._folder.ids():
+        for scene_id in self.folder.ids():
             try:
                 patience = max(0.02, deadline - time.monotonic())
-                archive = Archive(self._folder.find(scene_id), patience)
+                archive = Archive(self.folder.find(scene_id), patience)
                 summaries.append(self._summary(scene_id, archive))
             except UnknownSceneError:
                 continue
@@ -119,13 +119,13 @@ class SceneStore:
     def _add_named(self, name: str, frames: Sequence[StoredFrame], key: str | None) -> SceneSummary:
         scene_id = id_of(name)
         try:
-            self._folder.check_free(scene_id)
-            with self._folder.new_file() as file:
+            self.folder.check_free(scene_id)
+            with self.folder.new_file() as file:
                 archive = Archive(file)
                 with archive.transaction(writing=True):
                     archive.create(name)
                     summary = self._write(scene_id, archive, frames, key)
-                self._folder.publish(file, scene_id)
+                self.folder.publish(file, scene_id)
             return summary
         except ConflictError:
             with suppress(UnknownSceneError):
@@ -142,7 +142,7 @@ class SceneStore:
         key: str | None,
         only_new: bool = False,
     ) -> SceneSummary:
-        request = sha256(repr([(frame.key, frame.camera) for frame in frames]).encode()).digest()
+        request = sha256(repr([(f.key, f.camera, f.time) for f in frames]).encode()).digest()
         with archive.transaction(writing=True):
             count = archive.header().frames
             receipt = archive.receipt(key) if key else None
@@ -155,15 +155,14 @@ class SceneStore:
             total, most = count + len(frames), self._settings.most_frames
             if total > most:
                 raise InputError(f"the scene would have {total} frames; the limit is {most}")
-            if key:
-                archive.keep_receipt(key, Receipt(request, len(frames)))
+            archive.keep_receipt(key or secrets.token_hex(16), Receipt(request, len(frames)))
             archive.append(frames, self._size_check(archive))
             if archive.path and frames:  # other writes may have taken room meanwhile
                 self._size_check(archive)(archive.nbytes())
             return self._summary(scene_id, archive, len(frames))
 
     def _size_check(self, archive: Archive) -> Callable[[int], None]:
-        room = self._folder.room_for(archive.path) if archive.path else self.cache.capacity
+        room = self.folder.room_for(archive.path) if archive.path else self.cache.capacity
 
         def check(nbytes: int) -> None:
             if nbytes > room and archive.path:
@@ -177,8 +176,9 @@ class SceneStore:
         """Keyframes are chosen only if their sizes differ, so that appending is quick."""
         with archive.transaction():
             header, sizes = archive.header(), archive.sizes()
-            asked = self._settings.defaults.keyframes
-            count = shown_count(header.frames, asked, self._settings.max_frames)
+            options, most = self._settings.defaults, self._settings.max_frames
+            focus = focus_count([header.frames], options, most)
+            count = keyframe_count(header.frames, options, focus, most)
             if len(sizes) == 1:
                 return SceneSummary(scene_id, header, sizes * count, added)
             frames = archive.frames()

@@ -11,6 +11,7 @@ import psutil
 TICK_SECONDS = 1
 IDLE_SHARE = 0.02  # of a core. A process that uses less is waiting, and not working
 BUSY_FACTOR = 20  # one step on a CPU can take minutes, so a process at work gets this much longer
+GPU_BUSY_FACTOR = 4  # an encoder's steps there are short, and waiting for a stuck GPU is work
 _SET_PARENT_DEATH_SIGNAL = 1  # its number in linux/prctl.h
 
 
@@ -21,7 +22,8 @@ class Watchdog:
     Time is counted in ticks, so a pause of the whole machine or container is no hang.
     """
 
-    def __init__(self, seconds: int) -> None:
+    def __init__(self, seconds: int, on_gpu: bool = False) -> None:
+        self._busy_factor = GPU_BUSY_FACTOR if on_gpu else BUSY_FACTOR
         self._limit = seconds / TICK_SECONDS
         self._silent = 0  # ticks with no progress
         self._idle = 0  # the last of those, with no work either
@@ -36,7 +38,10 @@ class Watchdog:
         working = self._cpu_seconds - before > IDLE_SHARE * TICK_SECONDS * len(processes)
         self._silent += 1
         self._idle = 0 if working or may_wait else self._idle + 1
-        return self._idle > self._limit or self._silent > BUSY_FACTOR * self._limit
+        return (
+            self._idle > self._limit
+            or self._silent > (BUSY_FACTOR if may_wait else self._busy_factor) * self._limit
+        )
 
 
 def with_descendants(pid: int | None) -> list[psutil.Process]:

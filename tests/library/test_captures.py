@@ -4,6 +4,7 @@ import io
 import json
 import math
 from dataclasses import replace
+from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,8 +16,8 @@ from merge3d.capture import keyframes
 from merge3d.capture.cameras import parse_cameras
 from merge3d.capture.depth import Depth
 from merge3d.capture.formats import read_files
-from merge3d.capture.loader import Loader
 from merge3d.capture.locate import locate_box, locate_box_3d, locate_pixel
+from merge3d.capture.reader import Reader
 from merge3d.capture.sent import SentFile
 from merge3d.encoder import Encoder
 from merge3d.errors import InputError, InputWarning
@@ -140,12 +141,12 @@ def test_a_pixel_is_located_within_2_cm(size, shrink):
 
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_depth_goes_with_a_photos_stored_pixels(tiny_encoder, orientation):
-    shot, loader = views()[0], Loader(tiny_encoder.backbone.layout, Limits(), 0)
+    shot, reader = views()[0], Reader(tiny_encoder.backbone.layout, Limits(), 0)
     stored = media_files.STORED.get(orientation)
     depth = depth_image(shot).transpose(stored) if stored is not None else depth_image(shot)
     photo = io.BytesIO(media_files.oriented(shot.image, orientation, "PNG"))
     (camera,) = parse_cameras(cameras([shot]), [""])
-    (taken,) = loader.to_store([SentFile(photo, io.BytesIO(encode(depth)), camera)])
+    (taken,) = reader.to_store([SentFile(photo, io.BytesIO(encode(depth)), camera)])
     measured, (y, x) = taken.read_depth(), np.indices((120, 160)) + 0.5
     assert np.abs(measured.at(*measured.pixels(x / 160, y / 120)) - shot.depth).max() < 1e-3
 
@@ -194,6 +195,14 @@ def test_keyframes_cover_the_space():
     assert len(set(keyframes.choose(frames, 100))) == 100
 
 
+@pytest.mark.parametrize("posed", [True, False])
+def test_appending_a_frame_changes_one_keyframe_at_most(posed):
+    frames = [summary(seed, range(3 * seed, 3 * seed + 20) if posed else ()) for seed in range(90)]
+    choices = [set(keyframes.choose(frames[:length], 16)) for length in range(17, 91)]
+    assert max(len(after - before) for before, after in pairwise(choices)) == 1
+    assert max(b - a for a, b in pairwise([0, *sorted(choices[-1]), 89])) <= 2 * 90 / 16
+
+
 def test_standing_still_wastes_no_keyframe():
     seeds = [0] * 200 + [1, 2, 3] + [4] * 100 + [5]
     frames = [summary(seed, noise=index) for index, seed in enumerate(seeds)]
@@ -213,7 +222,8 @@ def test_the_library_thins_a_long_folder_but_not_a_list(tiny_encoder, tmp_path):
         picture(index, (64, 8)).save(tmp_path / f"{index}.png")
     assert len(tiny_encoder.read(tmp_path).views) == 32
     assert len(tiny_encoder.read(list(tmp_path.iterdir())).views) == 70
-    assert tiny_encoder.read(tmp_path, Options(keyframes=2)).keyframes == (0, 69)
+    first, last = tiny_encoder.read(tmp_path, Options(keyframes=2)).keyframes
+    assert first == 0 and last > 45
 
 
 @pytest.mark.parametrize("name", ["color", "frames"])

@@ -1,4 +1,4 @@
-"""The loader that every route and the library use: the pixels that reach the encoders."""
+"""The reader that every route and the library use: the pixels that reach the encoders."""
 
 import io
 import threading
@@ -13,6 +13,7 @@ from transformers import AutoConfig
 
 from merge3d.backbones import CPU_MODEL, family_of
 from merge3d.capture.loader import Loader
+from merge3d.capture.reader import Reader
 from merge3d.capture.sent import SentFile
 from merge3d.errors import InputError
 from merge3d.media.files import evenly_spaced, scene_files
@@ -29,15 +30,15 @@ def layout(request, tiny_path):
     return family_of(config).layout(config)
 
 
-def load(loader, files, cancelled=None):
+def load(reader, files, cancelled=None):
     media = [[SentFile(io.BytesIO(file))] for file in files]
-    return loader.load(media, Options(), listed=True, cancelled=cancelled).scene
+    return Loader(reader).load(media, Options(), listed=True, cancelled=cancelled).scene
 
 
 def read(layout, *files, **limits):
-    """Each file's frames, which the loader's cache holds afterwards."""
-    load(loader := Loader(layout, Limits(**limits), 2**30), files)
-    return [frame for file in files for frame in loader.cache.get((blake3(file).digest(), False))]
+    """Each file's frames, which the reader's cache holds afterwards."""
+    load(reader := Reader(layout, Limits(**limits), 2**30), files)
+    return [frame for file in files for frame in reader.cache.get((blake3(file).digest(), False))]
 
 
 def difference(frame, layout, twin):
@@ -88,28 +89,28 @@ def test_a_48_megapixel_photo_equals_its_full_decoding(layout):
 
 def test_limits_are_checked_before_any_decoding(layout):
     tally = Tally()
-    loader = Loader(layout, Limits(), 0, tally)
+    reader = Reader(layout, Limits(), 0, tally)
     large = media_files.flat_png(8000, 9000)
     with pytest.raises(InputError, match="3,300,000,000"):
-        load(loader, [large] * 64)
+        load(reader, [large] * 64)
     clip = media_files.videos()["h264"][0]
     with pytest.raises(InputError, match=r"65 frames.*limit is 64"):
-        load(loader, [clip, clip, large])
+        load(reader, [clip, clip, large])
     assert "decode" not in tally
 
 
 def test_a_known_file_is_not_decoded_again(layout):
-    loader, file = Loader(layout, Limits(), 2**24, tally := Tally()), encode(picture())
-    first, second = load(loader, [file]), load(loader, [file])
+    reader, file = Reader(layout, Limits(), 2**24, tally := Tally()), encode(picture())
+    first, second = load(reader, [file]), load(reader, [file])
     assert torch.equal(first.views[0], second.views[0])
     assert tally["frames_decoded"] == 1
 
 
 def test_cancelled_work_is_not_done(layout):
-    loader, cancelled = Loader(layout, Limits(), 0, tally := Tally()), threading.Event()
+    reader, cancelled = Reader(layout, Limits(), 0, tally := Tally()), threading.Event()
     cancelled.set()
     with pytest.raises(CancelledError):
-        load(loader, [media_files.videos()["h264"][0]], cancelled)
+        load(reader, [media_files.videos()["h264"][0]], cancelled)
     assert "frames_decoded" not in tally
 
 

@@ -98,6 +98,8 @@ def test_the_prompt_shrinks_by_exactly_n_minus_k(either, frames):
         ("fit", "stretch", "pad or crop"),
         ("seed", 0.5, "integer"),
         ("seed", 2**64, "integer"),
+        ("focus", 17, "0 to 16"),
+        ("show", "last", "-1 is the newest"),
         ("retension", 0.5, "retention"),
     ],
 )

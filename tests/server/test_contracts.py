@@ -123,7 +123,7 @@ def test_items_give_back_the_prompts_positions_and_carry_their_hash(kept):
     whole = Prompt.expand(torch.tensor([5, 0, 6, 0, 7, 7, 0, 8]), 0, [grid] * 3)
     kept = torch.tensor(kept)
     prompt, rows = whole.keep(kept), torch.arange(len(kept))[:, None]
-    segments = whole.segments(kept, rows, [(6, "a"), (12, "b")])
+    segments = whole.segments(kept, [(6, "a", rows[kept < 6]), (12, "b", rows[kept >= 6])])
     sent = engine.engine_input(prompt.ids.tolist(), segments)
     columns = (sent[name]["image"] for name in ("mm_kwargs", "mm_placeholders", "mm_hashes"))
     items = [

@@ -68,7 +68,7 @@ def test_the_containers_health_check(tiny):
 
 
 def replica_of(first, model, *flags):
-    command = [MERGE3D, "serve", model, "--dtype", "float32", *flags]
+    command = [MERGE3D, "serve", model, "--dtype", "float32", "--index-model", "none", *flags]
     return Server(command, {"XDG_DATA_HOME": first.data.name}, first.key)
 
 

@@ -28,7 +28,7 @@ CHAT = "/v1/chat/completions"
 @pytest.fixture(scope="module")
 def server(tiny_path):
     flags = ["--encoder-devices", "cpu", "cpu", "--dtype", "float32", "--max-model-len", 21000]
-    flags += ["--hang-seconds", 4]
+    flags += ["--hang-seconds", 4, "--index-model", "none"]
     with Server([MERGE3D, "serve", tiny_path, *flags]) as server:
         yield server
 
@@ -77,6 +77,14 @@ def test_a_scene_goes_to_the_process_that_knows_it(server, clients):
     with gains(server, frames_encoded=2):
         for frames in scenes:
             post_chat(server, *frames[1:], *small(1)).raise_for_status()
+
+
+def test_with_no_index_nothing_is_chosen_by_a_question(server):
+    scene = store(server, *small(1) * 70)["id"]
+    assert post_chat(server, part(f"scene:{scene}"), "Why?", show=[-1]).headers["X-Frames"] == "33"
+    assert_error(post_chat(server, *small(), focus=1), 400, "--index-model")
+    assert_error(server.http.get(f"/v1/scenes/{scene}/search?query=door"), 400, "--index-model")
+    server.http.delete(f"/v1/scenes/{scene}")
 
 
 def test_a_follow_up_needs_no_encoder_process(server):

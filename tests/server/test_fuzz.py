@@ -21,6 +21,7 @@ OPTIONS = st.fixed_dictionaries(
         "seed": st.integers(-(2**63), 2**63 - 1),
         "frame_labels": st.booleans(),
         "keyframes": st.integers(1, 3),
+        "focus": st.integers(0, 1),
     },
 )
 SIZE = st.tuples(st.integers(1, 900), st.integers(1, 200))
@@ -33,7 +34,8 @@ def check(server, items, options):
     response = post_chat(server, *items, **options)
     assert response.status_code == 200, response.text
     before, after = (int(response.headers[f"X-Visual-Tokens-{x}"]) for x in ("Before", "After"))
-    assert after == max(1, int(Decimal(str(options["retention"])) * before))
+    if not options.get("focus"):
+        assert after == max(1, int(Decimal(str(options["retention"])) * before))
     whole = {"messages": [user(*items)], "merge3d": options | {"retention": 1}}
     length = server.http.post("/tokenize", json=whole).json()["count"]
     assert response.json()["usage"]["prompt_tokens"] == length - before + after

@@ -32,7 +32,7 @@ ENDLESS = endless()
 
 
 @pytest.fixture(scope="module")
-def small(checkpoint):
+def small(checkpoint, clip_path):
     """Low limits, other defaults, and a checkpoint that leaves its tied head out."""
     file = checkpoint() / "model.safetensors"
     save_file({k: v.clone() for k, v in load_file(file).items() if k != "lm_head.weight"}, file)
@@ -41,6 +41,7 @@ def small(checkpoint):
     merger.save(file.with_name("merger"))
     flags = ["--max-requests", 3, "--max-body-mb", 1, "--scene-store-mb", 1, "--retention", 0.5]
     flags += ["--allowed-local-media-path", A.parent, "--dtype", "float32", "--fit", "crop"]
+    flags += ["--index-model", clip_path]
     flags += ["--merger", file.with_name("merger"), "--allowed-origins", '["https://app.example"]']
     with Server([MERGE3D, "serve", file.parent, *flags]) as server:
         yield server

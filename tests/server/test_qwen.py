@@ -1,5 +1,6 @@
 """Qwen3-VL and Qwen2.5-VL over HTTP, against transformers on the same random checkpoints."""
 
+import base64
 import io
 import json
 import math
@@ -25,6 +26,7 @@ from tests.support.calls import (
     A,
     assert_error,
     assert_logprobs,
+    assert_same,
     chat,
     picture,
     post_chat,
@@ -91,6 +93,48 @@ class Reference:
         ).last_hidden_state
         return model.lm_head(hidden[0, -len(answer) :]).log_softmax(-1)
 
+    @torch.inference_mode()
+    def with_focus(self, messages, merged, answer, retention):
+        """Only the frames in the places `merged` are merged, and those together."""
+        parts = [p for turn in messages if turn["role"] == "user" for p in turn["content"]]
+        files = [
+            base64.b64decode(p["image_url"]["url"].partition(",")[2])
+            for p in parts
+            if "image_url" in p
+        ]
+        images = [Image.open(io.BytesIO(file)) for file in files]
+        template = self.processor.chat_template.replace(
+            "part.type != 'image'", "part.type == 'text'"
+        )
+        text = self.processor.tokenizer.apply_chat_template(
+            messages, chat_template=template, add_generation_prompt=True, tokenize=False
+        )
+        inputs, model = self.processor(text=text, images=images, return_tensors="pt"), self.model
+        ids = torch.cat([inputs.input_ids, torch.tensor([answer[:-1]])], dim=1)
+        visual, grids = ids == model.config.image_token_id, inputs.image_grid_thw
+        seen = model.model.visual(inputs.pixel_values, grids)
+        exact = torch.cat([seen.pooler_output, *seen.get("deepstack_features", ())], dim=1)
+        layout, options = self.encoder.backbone.layout, Options(retention=retention)
+        scene = layout.scene([layout.prepare(images[place]) for place in merged])
+        result = self.encoder.merge(self.encoder.signals(scene, options), options)
+        frame = torch.repeat_interleave(grids.prod(1) // 4)
+        in_overview = torch.isin(frame, torch.tensor(merged))
+        kept, targets = ~in_overview, in_overview.nonzero()[result.plan.kept, 0]
+        kept[targets], exact[targets] = True, result.tokens
+        stays, rows = ~visual[0], model.get_input_embeddings()(ids)
+        first, *deep = exact[kept].split(rows.shape[2], dim=1)
+        places = visual[0].nonzero()[kept, 0]
+        rows[0, places], stays[places] = first, True
+        given = {"mm_token_type_ids": visual.int(), "image_grid_thw": grids}
+        more = {"visual_pos_masks": visual[:, stays], "deepstack_visual_embeds": deep}
+        hidden = model.model.language_model(
+            inputs_embeds=rows[:, stays],
+            position_ids=model.model.get_rope_index(ids, **given)[0][..., stays],
+            attention_mask=torch.ones(1, int(stays.sum())),
+            **more if deep else {},
+        ).last_hidden_state
+        return model.lm_head(hidden[0, -len(answer) :]).log_softmax(-1)
+
     def check(self, server, items, retention=1, tolerance=1e-3, **faults):
         answer = chat(server, [user(*items)], retention=retention, method="merge3d")
         assert_logprobs(
@@ -99,11 +143,12 @@ class Reference:
 
 
 @pytest.fixture(scope="module", params=["qwen3_vl", "qwen2_5_vl"])
-def qwen(request, tmp_path_factory, tiny_path):
+def qwen(request, tmp_path_factory, tiny_path, clip_path):
     """Qwen3-VL with the default guide, and Qwen2.5-VL with a small VGGT in Meta's layout."""
     folder, parts = write_qwen(tmp_path_factory.mktemp(request.param), request.param), {}
     flags = ["--dtype", "float32", "--max-num-batched-tokens", 61, "--max-num-seqs", 8]
     flags += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
+    flags += ["--index-model", clip_path]
     if request.param == "qwen3_vl":
         flags += ["--mm-tensor-ipc", "torch_shm"]  # as on a GPU
     if request.param == "qwen2_5_vl":
@@ -148,6 +193,23 @@ def test_frames_that_are_added_or_repeated_keep_the_prefix_before_them(qwen):
         before = server.metrics()[hits]
         reference.check(server, [*start, *more])
         assert server.metrics()[hits] - before > length - 48
+
+
+def test_focus_frames_are_whole_beside_a_merged_overview_and_later_frames(qwen):
+    """The reference is fed the library's rows, with every token at transformers' own position."""
+    server, reference = qwen
+    reply = {"role": "assistant", "content": "A room."}
+    messages = [user(*FRAMES[:2], "Where is the door?"), reply, user(FRAMES[2], "And the sofa?")]
+    body = {"messages": messages, "merge3d": {"focus": 1}, "max_tokens": 1}
+    shown = server.http.post("/v1/chat/completions", json=body).headers["X-Keyframes"].split(",")
+    first, second = (FRAMES[int(index)] for index in shown[3:])
+    typed = [user(*FRAMES[:2], first, "Where is the door?"), reply]
+    typed.append(user(FRAMES[2], second, "And the sofa?"))
+    assert_same(chat(server, messages, focus=1), chat(server, typed, cold=True))
+    for _ in range(2):  # the second time from the prefix cache
+        answer = chat(server, messages, focus=1, retention=0.25)
+        wanted = reference.with_focus(typed, [0, 1, 3], tokens(answer), retention=0.25)
+        assert_logprobs(answer, wanted)
 
 
 def test_merged_it_equals_a_naive_forward(qwen):

@@ -238,7 +238,7 @@ def test_the_engine_holds_one_copy_of_a_scene():
 
     def request(key):
         whole = Prompt.expand(torch.tensor([0]), 0, [torch.zeros(3, 1, dtype=torch.long)])
-        sent = engine_input([0], whole.segments(torch.arange(1), torch.ones(1, 4), [(1, key)]))
+        sent = engine_input([0], whole.segments(torch.arange(1), [(1, key, torch.ones(1, 4))]))
         item, place = sent["mm_kwargs"]["image"][0], sent["mm_placeholders"]["image"][0]
         feature = MultiModalFeatureSpec(item, "image", sent["mm_hashes"]["image"][0], place)
         core = EngineCoreRequest("r", [0], [feature], SamplingParams(), None, 0, None, None, None)

@@ -108,20 +108,25 @@ def test_a_bad_capture_names_its_frame(tiny):
 def test_only_keyframes_are_encoded_and_shown(tiny):
     before = encoded(tiny)
     response = post_files(tiny, "/v1/ask", LOW, question="?", max_tokens=1, keyframes=3)
-    assert [response.headers[f"X-{name}"] for name in ("Frames", "Frames-Sent", "Keyframes")] == [
-        *("3", "70", "0,34,69")
-    ]
+    assert [response.headers[f"X-{name}"] for name in ("Frames", "Frames-Sent")] == ["3", "70"]
+    first, middle, last = map(int, response.headers["X-Keyframes"].split(","))
+    assert (first, middle, last) == pytest.approx((0, 30, 60), abs=12)
     assert encoded(tiny) - before == 3
-    assert post_files(tiny, "/v1/ask", LOW, question="?", max_tokens=1).headers["X-Frames"] == "32"
+    assert (
+        post_files(tiny, "/v1/ask", LOW, question="?", max_tokens=1, focus=0).headers["X-Frames"]
+        == "32"
+    )
     stored = store(tiny, *LOW)
-    assert (stored["frames"], stored["visual_tokens"], stored["name"]) == (70, 32 * 18, None)
+    assert (stored["frames"], stored["visual_tokens"], stored["name"]) == (70, 8 * 18, None)
     chosen = tiny.http.get(f"/v1/scenes/{stored['id']}?keyframes=3").json()["keyframes"]
-    assert chosen[1] == {"index": 34, "source": "frame.png", "time": None}
-    wanted = chat(tiny, [user(LOW[0], LOW[34], LOW[69], QUESTION)])
+    assert chosen[1] == {"index": middle, "source": "frame.png", "time": None}
+    wanted = chat(tiny, [user(LOW[first], LOW[middle], LOW[last], QUESTION)])
     assert_same(chat(tiny, [user(part(f"scene:{stored['id']}"), QUESTION)], keyframes=3), wanted)
     assert_same(chat(tiny, [user(*LOW, QUESTION)], keyframes=3), wanted)
     beside = post_chat(tiny, part(f"scene:{stored['id']}"), A, keyframes=2)
-    assert beside.headers["X-Keyframes"] == "0,69,70"
+    two = tiny.http.get(f"/v1/scenes/{stored['id']}?keyframes=2").json()["keyframes"]
+    assert beside.headers["X-Keyframes"] == f"0,{two[1]['index']},70"
+    tiny.http.delete(f"/v1/scenes/{stored['id']}")
     assert_error(post_chat(tiny, *LOW), 400, "limit is 64")
     assert_error(post_chat(tiny, A, keyframes=65), 400, "keyframes", "64")
 
@@ -137,7 +142,7 @@ def test_a_stored_video_equals_a_sent_one_and_knows_its_times(tiny):
 def test_the_largest_scene(tiny, client):
     dots = [encode(Image.new("RGB", (37, 2), (i % 256, i // 16, 0))) for i in range(4096)]
     scene = client.store("largest", dots)
-    assert (scene.frames, len(scene.keyframes())) == (4096, 32)
+    assert (scene.frames, len(scene.keyframes())) == (4096, 8)
     assert_error(post_files(tiny, "/v1/scenes/largest/frames", [A]), 400, "4096")
     sent = []
     with pytest.raises(InputError, match="limit is 4096"):
@@ -174,7 +179,9 @@ def test_a_name_is_text(tiny, name):
     assert tiny.http.get(route).json()["name"] == name
     assert_same(chat(tiny, [user(part(f"scene:{name}"))]), chat(tiny, [user(A)]))
     files = [path for path in Path(tiny.data.name).rglob("*") if path.is_file()]
-    assert all(re.fullmatch(r"[0-9a-f]{32}\.sqlite|\.lock", path.name) for path in files)
+    assert all(
+        re.fullmatch(r"[0-9a-f]{32}\.(sqlite|[0-9a-f]{16})|\.lock", path.name) for path in files
+    )
     tiny.http.delete(route).raise_for_status()
     assert_error(tiny.http.get(route), 404)
     post_files(tiny, "/v1/scenes", [B], name=name).raise_for_status()
@@ -333,7 +340,7 @@ def test_a_full_disk_is_a_507_that_keeps_no_room(tiny):
             assert_error(response, 507, "disk")
     finally:
         api.rlimit(resource.RLIMIT_FSIZE, usual)
-    assert {path.name for path in set(folder.glob("*")) - before} <= {".lock"}
+    assert {path.name for path in set(folder.glob("*")) - before} <= {".lock", ".index"}
     assert post_chat(tiny, padded).status_code == 200
 
 

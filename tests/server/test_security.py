@@ -131,7 +131,7 @@ def test_a_crash_report_is_whole_but_for_a_scenes_rows():
 
     register()
     whole = Prompt.expand(torch.tensor([1, 0, 2]), 0, [torch.zeros(3, 1, dtype=torch.long)])
-    segments = whole.segments(torch.arange(1), torch.ones(1, 4), [(1, "key")])
+    segments = whole.segments(torch.arange(1), [(1, "key", torch.ones(1, 4))])
     scene = engine_input([1, 0, 2], segments)["mm_kwargs"]
 
     def logged(inputs):

@@ -75,6 +75,8 @@ def test_the_set_up_changes_with_whatever_could_change_an_answer(checkpoint, mon
         (["--host", ""], "--api-key"),
         (["--retention", "30"], r"retention must be a number in \(0, 1\]"),
         (["--max-frames", "0"], "--max-frames"),
+        (["--index-model", "facebook/dinov2-small"], "index model.*cannot be loaded.*or none"),
+        (["--index-model", "none", "--focus", "2"], "focus needs an index"),
         (["--api-server-count", "2"], "stored scenes"),
         (["--encoder-devices", "cpu", "cuda:99"], "no cuda:99; the devices are cpu"),
         (["--chat-template", "{{ messages[0].role }}"], "marks 0 of 2 frames.*--chat-template"),

@@ -80,11 +80,18 @@ def test_grounding_with_structured_output(tiny):
 
 
 @pytest.fixture(scope="module")
-def server(checkpoint, tiny):
+def server(checkpoint, tiny, clip_path):
     """The older layout in shards, with tiny chunks and KV cache. It shares `tiny`'s scenes."""
     flags = ["--max-num-batched-tokens", 37, "--max-num-seqs", 8, "--max-model-len", 1024]
     flags += ["--num-gpu-blocks-override", 34, "--block-size", 32, "--dtype", "float32"]
-    command = [MERGE3D, "serve", checkpoint("tiny-v1", shard_mb=8), *flags]
+    command = [
+        MERGE3D,
+        "serve",
+        checkpoint("tiny-v1", shard_mb=8),
+        *flags,
+        "--index-model",
+        clip_path,
+    ]
     with Server(command, {"XDG_DATA_HOME": tiny.data.name}) as server:
         yield server
 
@@ -146,6 +153,14 @@ def test_last_frame_as_origin_with_an_untied_head_compiled_and_profiled(checkpoi
 )
 @pytest.mark.server
 def test_a_missing_tensor_stops_the_start(checkpoint, name):
-    server = Server([MERGE3D, "serve", rewrite(checkpoint(), lambda tensors: tensors.pop(name))])
+    server = Server(
+        [
+            MERGE3D,
+            "serve",
+            rewrite(checkpoint(), lambda tensors: tensors.pop(name)),
+            "--index-model",
+            "none",
+        ]
+    )
     assert server.process.wait(300) != 0
     assert f"lacks the tensor {name}" in server.log()

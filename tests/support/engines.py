@@ -1,6 +1,7 @@
 """The ways that vLLM can run a model, as flags and variables. Each works on a CPU too."""
 
 import json
+import os
 from pathlib import Path
 
 import torch
@@ -8,7 +9,11 @@ import torch
 from tests.support.servers import MERGE3D, Server
 
 _V2 = {"VLLM_USE_V2_MODEL_RUNNER": "1"}
-_V2_ON_A_CPU = {"PYTHONPATH": str(Path(__file__).with_name("v2_on_cpu")), "TRITON_INTERPRET": "1"}
+_V2_PATH = [
+    str(Path(__file__).with_name("v2_on_cpu")),
+    *os.environ.get("PYTHONPATH", "").split(":"),
+]
+_V2_ON_A_CPU = {"PYTHONPATH": ":".join(filter(None, _V2_PATH)), "TRITON_INTERPRET": "1"}
 _TWO_RANKS_ON_A_CPU = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
@@ -34,6 +39,6 @@ def possible(mode: str) -> bool:
 def engine(model: object, mode: str, dtype: str = "float32", *more: str) -> Server:
     flags, on_a_cpu = MODES[mode]
     flags = [*flags, *more, "--dtype", dtype, "--max-frames", 4, "--max-model-len", 1024]
-    flags += ["--max-num-batched-tokens", 97, "--max-num-seqs", 8]
+    flags += ["--max-num-batched-tokens", 97, "--max-num-seqs", 8, "--index-model", "none"]
     env = _WHOLE_FLOAT32 if torch.cuda.is_available() else on_a_cpu
     return Server([MERGE3D, "serve", model, *flags], env, timeout=1800)

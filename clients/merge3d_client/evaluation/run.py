@@ -52,6 +52,8 @@ def run(client: Client, args: Namespace) -> None:
     settings = [Setting(WHOLE, 1.0), *(Setting(method, r) for method in methods for r in ratios)]
     if any(source.has_several_frames for source in sources.values()):
         settings += [Setting(FEWER, ratio) for ratio in ratios if ratio < 1]
+        if shared.get("focus"):
+            settings.append(Setting(FEWER, 1.0))
 
     trials: dict[Setting, list[Trial]] = {setting: [] for setting in settings}
     colds: dict[Setting, list[float]] = {setting: [] for setting in settings}
@@ -155,8 +157,10 @@ class _Exam:
         exact = self._shared | {"retention": 1, "encoder_retention": 1}
         if setting.method == WHOLE:
             return exact
-        shown = len(self._scene.keyframes(**exact))
-        return exact | {"keyframes": max(1, round(setting.retention * shown))}
+        # As many tokens as the setting of this retention has, with no frame chosen by a question.
+        described = self._scene.describe(exact)
+        count = round(setting.retention * len(described["keyframes"])) + described["focus"]
+        return exact | {"keyframes": max(1, count), "focus": 0}
 
 
 def _timed(scene: Scene, prompt: str, max_tokens: int, keywords: dict[str, Any]) -> dict[str, Any]:

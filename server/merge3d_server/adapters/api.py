@@ -146,6 +146,12 @@ class PromptHook:
         finally:
             del self._writers[id(request)]
 
+    async def prefill(self, writer: Writer) -> None:
+        """Have the engine read a prompt, and so keep it as a prefix."""
+        request = ChatCompletionRequest(messages=[{"role": "user", "content": ""}], max_tokens=1)
+        with self.using(request, writer):
+            await self._state.openai_serving_chat.create_chat_completion(request, None)
+
     async def _write(self, request: Any, messages: list[Any], **keywords: Any) -> Any:
         own = EngineRequest(self._state, request, partial(self._preprocess, request, **keywords))
         await self._writers[id(request)](messages, own)

@@ -16,6 +16,7 @@ from merge3d_server.api.body import Inflater, JsonBody
 from merge3d_server.api.errors import error_response, explain
 from merge3d_server.settings import MB, Settings
 
+ENCODING_PATHS = re.compile(r"/v1/scenes/[^/]+/(merge|merge\.png|search)")  # GETs that take a place
 FORM_PATHS = re.compile(r"/v1/(ask|scenes|scenes/[^/]+/frames)/?")
 BUSY = "the server is at its limit of {}; try again shortly"
 LONG_TEXT_BYTES = MB // 16  # parsing and tokenising so much JSON leaves megabytes of freed memory
@@ -32,11 +33,14 @@ class Admission:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         path = route_path(scope)
-        if scope["method"] != "POST" and not path.endswith(("/merge", "/merge.png")):
+        if scope["method"] != "POST" and not ENCODING_PATHS.fullmatch(path):
             return await self._app(scope, receive, send)
         multipart = "multipart/" in Headers(scope=scope).get("content-type", "").lower()
         try:
-            await self._admit(scope, receive, send, multipart and bool(FORM_PATHS.fullmatch(path)))
+            with scope["app"].state.services.activity.request():
+                await self._admit(
+                    scope, receive, send, multipart and bool(FORM_PATHS.fullmatch(path))
+                )
         except (HTTPException, OSError) as error:
             await explain(error)(scope, receive, send)
         except ClientDisconnect:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, File, Request, Response
 from pydantic import BaseModel, Field, model_validator
 
-from merge3d.capture.loader import Files
+from merge3d.capture.reader import Files
 from merge3d.errors import InputError
 from merge3d.options import Options
 from merge3d_server.adapters import api as vllm
@@ -17,7 +17,9 @@ from merge3d_server.api.forms import CaptureForm, FormRoute
 from merge3d_server.api.services import Services
 from merge3d_server.metrics import report
 from merge3d_server.prompting.builder import ScenePrompt
+from merge3d_server.prompting.media import STORED
 from merge3d_server.prompting.turns import read_messages
+from merge3d_server.store import id_of
 
 router = APIRouter(responses=ERRORS, route_class=FormRoute)
 _STREAM: dict[int | str, Any] = {200: {"content": {"text/event-stream": {}}}}
@@ -122,6 +124,9 @@ async def _answer(
             turns[0].parts.insert(0, None)
         media = upload or urls
         built = await app.prompts.build(turns, media, options, engine, payloads, encode, cold)
+        for url, _ in urls:
+            if url.startswith(STORED):
+                app.preparer.notice(id_of(url.removeprefix(STORED)))
 
     with app.hook.using(request, write):
         response = await route(request, raw_request)
@@ -129,21 +134,23 @@ async def _answer(
         return Response(status_code=499)
     if response.status_code == 200 and built and encode:
         response.headers.update(_headers(built))
-        report("visual_tokens_before", built.shown.scene.tokens)
+        report("visual_tokens_before", built.tokens)
         report("visual_tokens_after", built.kept_tokens)
     return response
 
 
 def _headers(built: ScenePrompt) -> dict[str, str]:
-    shown, indices = built.shown, built.shown.scene.keyframes
+    shown, indices = built.shown, built.shown.indices
     headers = {
-        "X-Visual-Tokens-Before": str(shown.scene.tokens),
+        "X-Visual-Tokens-Before": str(built.tokens),
         "X-Visual-Tokens-After": str(built.kept_tokens),
         "X-Frames": str(len(indices)),
         "X-Frames-Sent": str(shown.sent),
     }
-    if len(indices) < shown.sent:
+    if indices != list(range(shown.sent)):
         headers["X-Keyframes"] = ",".join(map(str, indices))
+    if further := sum(shown.by_turn):
+        headers["X-Focus-Frames"] = str(further)
     times = ["" if time is None else f"{time:.3f}" for time in shown.times]
     if any(times):
         headers["X-Frame-Times"] = ",".join(times)

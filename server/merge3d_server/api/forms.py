@@ -1,6 +1,7 @@
 """The multipart fields that bring a capture."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import IO, Any
 
@@ -25,6 +26,9 @@ class CaptureForm(BaseModel):
         default=None,
         description="With depths: JSON with fx, fy, cx, cy, camera_to_world and depth_scale.",
     )
+    times: list[str] = Field(
+        default=[], description="Seconds for each image: a JSON list, or this field once for each."
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -35,8 +39,8 @@ class CaptureForm(BaseModel):
     def files(self) -> list[SentFile[IO[bytes]]]:
         names = [frame.filename or "" for frame in self.frames]
         files = [
-            SentFile[IO[bytes]](frame.file, name=name, moving=len(names) == 1)
-            for frame, name in zip(self.frames, names, strict=True)
+            SentFile[IO[bytes]](frame.file, name=name, moving=len(names) == 1, time=time)
+            for frame, name, time in zip(self.frames, names, self._times(names), strict=True)
         ]
         if not (self.depths and self.cameras):
             if self.depths or self.cameras:
@@ -49,6 +53,17 @@ class CaptureForm(BaseModel):
             raise InputError(f"cameras is too large; the limit is {CAMERAS_BYTES // MB} MB")
         measured = zip(files, self.depths, parse_cameras(text, names), strict=True)
         return [replace(file, depth=depth.file, camera=camera) for file, depth, camera in measured]
+
+    def _times(self, names: list[str]) -> Sequence[float | None]:
+        if not self.times:
+            return [None] * len(names)
+        words = ",".join(text.strip().strip("[]") for text in self.times).split(",")
+        check_count("times", len(words), names)
+        with suppress(ValueError):
+            times = list(map(float, words))
+            if all(abs(time) < 1e12 for time in times):
+                return times
+        raise InputError("times must be seconds, as finite numbers")
 
 
 class FormRoute(APIRoute):
@@ -66,4 +81,4 @@ class FormRoute(APIRoute):
 class _LongRequest(Request):
     def form(self, **_: Any) -> Any:
         files = 2 * self.app.state.services.settings.most_frames + 2
-        return super().form(max_files=files, max_fields=64, max_part_size=CAMERAS_BYTES)
+        return super().form(max_files=files, max_fields=files, max_part_size=CAMERAS_BYTES)

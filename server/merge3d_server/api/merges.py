@@ -7,7 +7,6 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
 
-from merge3d.layers.groups import kept_count
 from merge3d.merge import picture
 from merge3d.merge.plan import Plan
 from merge3d.options import Options
@@ -76,6 +75,6 @@ async def _plan(scene_id: str, request: Request, query: Options) -> tuple[Scene,
     app = request.app.state.services
     options = app.options(query.only(request.query_params))
     scene = (await app.media.load([MediaUrl(STORED + scene_id)], options)).scene
-    if kept_count(scene.tokens, options.retention) == scene.tokens:
+    if scene.kept_tokens(options.retention) == scene.tokens:
         return scene, options, Plan.identity(scene.tokens)
     return scene, options, (await app.encoders.merge(scene, options)).plan

@@ -18,6 +18,7 @@ class Offer(Limits):
     max_body_mb: int
     methods: list[str] = Field(description="The default comes first.")
     setup: str = Field(description="Changes with any setting that could change an answer.")
+    index_model: str | None = Field(description="None if the server cannot search.")
     box: str = Field(description="How the model says where something is: bbox_2d or bbox_3d.")
 
 
@@ -33,7 +34,9 @@ async def models(request: Request) -> Any:
 @router.get("/limits")
 async def limits(app: App) -> Offer:
     """What a client can check before it uploads."""
-    values = app.settings.model_dump() | {"max_scene_frames": app.settings.most_frames}
+    values: dict[str, Any] = app.settings.model_dump() | {
+        "max_scene_frames": app.settings.most_frames
+    }
     tuned = [TUNED] if app.settings.merger else []
     methods = list[str](dict.fromkeys([app.settings.defaults.method, *tuned, *METHODS]))
     return Offer(**values, methods=methods, box=app.layout.box, setup=app.setup)

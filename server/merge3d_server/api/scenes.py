@@ -12,8 +12,11 @@ from weakref import WeakValueDictionary
 from fastapi import APIRouter, Depends, File, Header, HTTPException, Path, Query, Request, Response
 
 from merge3d.capture.archive import Archive
+from merge3d.capture.keyframes import focus_count, keyframe_count
+from merge3d.capture.sequence import FrameSequence
 from merge3d.capture.stored import StoredFrame
-from merge3d.errors import DamagedSceneError
+from merge3d.errors import DamagedSceneError, InputError
+from merge3d.index.search import Match
 from merge3d.media.images import Decoded
 from merge3d.options import Options
 from merge3d_server.adapters.api import with_cancellation
@@ -53,14 +56,16 @@ async def store(
     def work(cancelled: threading.Event) -> SceneSummary:
         if form.name is not None:
             check_name(form.name)
-        frames = app.loader.to_store(form.files(), cancelled)
+        frames = app.reader.to_store(form.files(), cancelled)
         return app.store.add(form.name, frames, idempotency_key)
 
     summary, options = await app.media.run(work), app.options({})
-    with suppress(*STATUSES):  # it is stored, whatever has become of it since
-        loaded = await app.media.load([MediaUrl(STORED + summary.id)], options)
-        if future := app.encoders.prepare(loaded.scene, options):
-            _preparing[summary.id] = future
+    app.preparer.start(summary.id)
+    # A question often follows at once, so this does not wait until the server is idle.
+    if app.encoders.has_idle_encoder():
+        with suppress(*STATUSES):  # it is stored, whatever has become of it since
+            loaded = await app.media.load([MediaUrl(STORED + summary.id)], options)
+            _preparing[summary.id] = app.encoders.prepare(loaded.scene, options)
     return _stored(app, summary)
 
 
@@ -77,13 +82,15 @@ async def append(
 
     def work(cancelled: threading.Event) -> schemas.GrownScene:
         app.store.get(scene_id)  # an unknown scene is refused before any frame is decoded
-        frames = app.loader.to_store(form.files(), cancelled)
+        frames = app.reader.to_store(form.files(), cancelled)
         summary = app.store.append(scene_id, frames, idempotency_key, form.only_new)
         skipped = len(frames) - summary.added
         stored = dict(_stored(app, summary))
         return schemas.GrownScene(**stored, added=summary.added, skipped=skipped)
 
-    return await app.media.run(work)
+    grown = await app.media.run(work)
+    app.preparer.start(scene_id)
+    return grown
 
 
 @router.get("")
@@ -103,25 +110,43 @@ async def named(app: App) -> schemas.Scenes:
 
 
 @router.get("/{scene_id}")
-def show(
+async def show(
     scene_id: SceneId, query: Annotated[Options, Query()], request: Request, app: App
 ) -> schemas.SceneWithKeyframes:
     """The scene, and the frames that a request with these options shows the model."""
-    options, archive = app.options(query.only(request.query_params)), app.store.get(scene_id)
-    with archive.transaction():
-        header = archive.header()
-        _, shown = app.loader.keyframes(archive, options.keyframes)
-    summary = SceneSummary(scene_id, header, [frame.size for frame in shown.values()])
-    return schemas.SceneWithKeyframes(
-        **dict(_stored(app, summary)),
-        revision=f"{header.nonce}-{header.frames}",
-        keyframes=[_facts(index, frame) for index, frame in shown.items()],
-    )
+    options = app.options(query.only(request.query_params))
+    described = await app.media.run(lambda cancelled: _describe(app, scene_id, options))
+    app.preparer.notice(scene_id, unfinished=bool(app.index) and not described.indexed)
+    return described
+
+
+@router.get("/{scene_id}/search", response_model=schemas.FoundFrames)
+@with_cancellation
+async def search(
+    scene_id: SceneId,
+    raw_request: Request,
+    app: App,
+    query: Annotated[str, Query(description="What to look for.")],
+    limit: Annotated[int, Query(gt=0)] = 10,
+) -> schemas.FoundFrames:
+    """The frames that match a text, best first. It waits for the scene's index."""
+
+    def work(cancelled: threading.Event) -> list[Match]:
+        if app.index is None:
+            raise InputError("search needs an index, and this server has --index-model none")
+        archive = app.store.get(scene_id)
+        frames = FrameSequence([archive], [archive.header().frames])
+        return app.index.search(frames, query, min(limit, frames.total), cancelled)
+
+    matches = await app.media.run(work)
+    app.preparer.notice(scene_id)
+    return schemas.FoundFrames(data=[schemas.FoundFrame(**match._asdict()) for match in matches])
 
 
 @router.delete("/{scene_id}")
 async def delete(scene_id: SceneId, app: App) -> schemas.Deleted:
     await asyncio.to_thread(app.store.delete, scene_id)
+    app.preparer.stop(scene_id)
     if future := _preparing.get(scene_id):
         future.cancel()
     return schemas.Deleted(id=scene_id)
@@ -155,7 +180,7 @@ def frame(
         return file.getvalue()
 
     stored = stored_frames(app.store.get(scene_id), [index])[index]
-    return Response(app.loader.decode(stored, encode), media_type="image/png")
+    return Response(app.reader.decode(stored, encode), media_type="image/png")
 
 
 def stored_frames(
@@ -165,6 +190,24 @@ def stored_frames(
         return archive.frames(indices)
     except IndexError as error:
         raise HTTPException(status, str(error)) from None
+
+
+def _describe(app: App, scene_id: str, options: Options) -> schemas.SceneWithKeyframes:
+    archive, most = app.store.get(scene_id), app.settings.max_frames
+    header = archive.header()
+    focus = focus_count([header.frames], options, most)
+    count = keyframe_count(header.frames, options, focus, most)
+    shown = archive.frames(app.loader.keyframes(archive, header.frames, count))
+    indexed = min(app.index.count(archive), header.frames) if app.index else 0
+    summary = SceneSummary(scene_id, header, [frame.size for frame in shown.values()])
+    return schemas.SceneWithKeyframes(
+        **dict(_stored(app, summary)),
+        indexed=indexed == header.frames,
+        indexed_frames=indexed,
+        focus=focus,
+        revision=f"{header.nonce}-{header.frames}",
+        keyframes=[_facts(index, frame) for index, frame in shown.items()],
+    )
 
 
 def _stored(app: App, summary: SceneSummary) -> schemas.StoredScene:

@@ -30,10 +30,13 @@ class GrownScene(StoredScene):
 class ShownFrame(BaseModel):
     index: int = Field(description="In the scene, from 0.")
     source: str = Field(description="The file's name.")
-    time: float | None = Field(description="Seconds into a video.")
+    time: float | None = Field(description="Seconds into a video, or as they were given.")
 
 
 class SceneWithKeyframes(StoredScene):
+    indexed: bool = Field(description="True once a search waits for nothing.")
+    indexed_frames: int
+    focus: int = Field(description="How many further frames a question chooses.")
     revision: str = Field(description="Changes whenever the scene grows or is replaced.")
     keyframes: list[ShownFrame] = Field(description="In the order that the model sees them.")
 
@@ -58,6 +61,15 @@ class Scenes(BaseModel):
 class Frames(BaseModel):
     object: Literal["list"] = "list"
     data: list[FrameFacts]
+
+
+class FoundFrame(ShownFrame):
+    score: float = Field(description="A cosine. It ranks the frames, and says little else.")
+
+
+class FoundFrames(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[FoundFrame]
 
 
 class Deleted(BaseModel):

@@ -8,11 +8,16 @@ from fastapi import Depends, Request
 
 from merge3d.backbones import family_of
 from merge3d.capture.loader import Loader
+from merge3d.capture.reader import Reader
+from merge3d.index.model import Preprocessor
+from merge3d.index.search import Index
 from merge3d.options import Options
+from merge3d_server.activity import Activity
 from merge3d_server.adapters.api import PromptHook, available_cpu_count
+from merge3d_server.api.preparer import Preparer
 from merge3d_server.encoding.pool import Pool
 from merge3d_server.machine.setup import setup_of
-from merge3d_server.metrics import CACHE_BYTES, report
+from merge3d_server.metrics import CACHE_BYTES, PREPARING, report
 from merge3d_server.prompting.builder import PromptBuilder
 from merge3d_server.prompting.media import MediaLoader
 from merge3d_server.prompting.urls import Urls
@@ -30,13 +35,23 @@ class Services:
         self.encoders: Pool = renderer.encoders
         self.store = SceneStore(settings)
         cache_bytes = settings.frame_cache_mb * MB
-        self.loader = Loader(self.layout, settings, cache_bytes, report, available_cpu_count())
+        self.reader = Reader(self.layout, settings, cache_bytes, report, available_cpu_count())
+        self.loader = Loader(self.reader)
+        self.index = None
+        if settings.index_model:
+            parts = Preprocessor(settings.index_model), self.encoders.embed, self.reader
+            self.index = Index(*parts, self.store.folder, max(4, settings.encoder_batch))
         urls = Urls(model.allowed_media_domains or [], model.allowed_local_media_path)
-        self.media = MediaLoader(self.loader, self.store, urls, settings)
-        self.prompts = PromptBuilder(self.media, self.layout, renderer, bool(family.fused))
+        self.media = MediaLoader(self.loader, self.index, self.store, urls, settings)
+        self.prompts = PromptBuilder(self.media, self.layout, renderer)
         self.hook = PromptHook(state)
+        self.activity = Activity()
+        row_bytes = family.row_width(model.hf_config) * model.dtype.itemsize
+        on_cpu = self.encoders.handles[0].setup.device.type == "cpu"
+        self.preparer = Preparer(self, row_bytes, on_cpu)
+        PREPARING.set_function(self.preparer.__len__)
         CACHE_BYTES.labels("encoder").set_function(lambda: self.encoders.cache_bytes)
-        CACHE_BYTES.labels("frames").set_function(lambda: self.loader.cache.nbytes)
+        CACHE_BYTES.labels("frames").set_function(lambda: self.reader.cache.nbytes)
         CACHE_BYTES.labels("scenes").set_function(lambda: self.store.cache.nbytes)
 
     def options(self, given: Mapping[str, Any]) -> Options:

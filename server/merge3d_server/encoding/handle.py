@@ -42,11 +42,11 @@ class EncoderHandle:
         self._first = first
         self.setup, self._report, self._died = setup, report, died
         self.ready = Future[wire.Ready]()
-        self.jobs: dict[int, tuple[wire.Job, Future[Merged]]] = {}
+        self.jobs: dict[int, tuple[wire.Job | wire.IndexJob, Future[Any]]] = {}
         self.seen = LRUCache[tuple[str, float], bool](REMEMBERED_FRAMES)
         self.cache_bytes = 0.0
         self._error: EncoderError | None = None
-        self._watchdog = Watchdog(setup.hang_seconds)
+        self._watchdog = Watchdog(setup.hang_seconds, on_gpu=setup.device.type == "cuda")
         self._hung = False
 
         (ours, theirs), (self._loans, lender) = socket.socketpair(), socket.socketpair()
@@ -65,15 +65,19 @@ class EncoderHandle:
         threading.Thread(target=self._listen, daemon=True).start()
         threading.Thread(target=self._end_if_hung, daemon=True).start()
 
-    def submit(self, job: wire.Job) -> Future[Merged]:
+    def scene_jobs(self) -> list[tuple[wire.Job, Future[Any]]]:
+        jobs = list(self.jobs.values())
+        return [(job, future) for job, future in jobs if isinstance(job, wire.Job)]
+
+    def submit(self, job: wire.Job | wire.IndexJob) -> Future[Any]:
         """Cancelling the future stops the work."""
 
-        def forget(future: Future[Merged]) -> None:
+        def forget(future: Future[Any]) -> None:
             del self.jobs[job.number]
             if future.cancelled():
                 self._send(wire.Cancel(job.number))
 
-        future = Future[Merged]()
+        future = Future[Any]()
         self.jobs[job.number] = job, future
         future.add_done_callback(forget)
         self._sender.submit(self._send_job, job.number)
@@ -124,6 +128,9 @@ class EncoderHandle:
                 tokens = borrow(self._loans, merged.tokens)
                 if found := self.jobs.get(number):
                     _settle(found[1].set_result, Merged(tokens, merged.plan))
+            case wire.Vectors(number, vectors):
+                if found := self.jobs.get(number):
+                    _settle(found[1].set_result, vectors)
             case wire.Failed(number, reason):
                 if found := self.jobs.get(number):
                     _settle(found[1].set_exception, EncoderError(f"the encoder failed ({reason})"))

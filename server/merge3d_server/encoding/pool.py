@@ -6,21 +6,23 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from itertools import count
 
+from torch import Tensor
+
 from merge3d.cache import ByteCache
 from merge3d.encoder import Merged
-from merge3d.layers.groups import kept_count
+from merge3d.index.model import Inputs
 from merge3d.meter import Report
 from merge3d.options import TUNED, Options
 from merge3d.scene import Scene
 from merge3d_server.encoding.handle import EncoderHandle
-from merge3d_server.encoding.wire import Job, Setup
+from merge3d_server.encoding.wire import IndexJob, Job, Setup
 
 MAX_FAILED_STARTS = 5  # in a row, on one device
 
 
 def merge_key(scene: Scene, options: Options) -> str:
     """Equal for requests that get the same tokens."""
-    kept = kept_count(scene.tokens, options.retention)
+    kept = scene.kept_tokens(options.retention)
     repaired = options.method == TUNED and options.encoder_retention < 1
     method = (options.method, options.seed) if kept < scene.tokens or repaired else None
     return repr((scene.key, options.encoder_retention, kept, method))
@@ -53,15 +55,24 @@ class Pool:
         self._merged.put(key, merged, merged.nbytes)
         return merged
 
-    def prepare(self, scene: Scene, options: Options) -> Future[Merged] | None:
-        """Start on a scene that will probably be asked about, if its encoder is idle."""
-        job = Job(next(self._numbers), scene, options, background=True)
-        return None if self._choose(job).jobs else self._submit(job)
+    def prepare(self, scene: Scene, options: Options) -> Future[Merged]:
+        """Encode a scene that will probably be asked about, behind all other work."""
+        return self._submit(Job(next(self._numbers), scene, options, background=True))
+
+    def has_idle_encoder(self) -> bool:
+        return not all(handle.jobs for handle in self.handles)
+
+    def embed(self, inputs: Inputs, background: bool) -> Tensor:
+        """The index's vectors. This blocks, so call it in a thread."""
+        handle = min(self.handles, key=lambda each: (not each.ready.done(), len(each.jobs)))
+        vectors = handle.submit(IndexJob(next(self._numbers), inputs, background)).result()
+        self._report("frames_indexed", 0 if "input_ids" in inputs else len(vectors))
+        return vectors
 
     def _abandon(self, scene: Scene) -> None:
         """Stop preparing these frames: a request has said what it needs."""
         for handle in self.handles:
-            for job, future in list(handle.jobs.values()):
+            for job, future in handle.scene_jobs():
                 if job.background and set(job.scene.digests) & set(scene.digests):
                     future.cancel()
 
@@ -81,7 +92,7 @@ class Pool:
 
         def cost(handle: EncoderHandle) -> tuple[int, bool, int]:
             seen = sum(frame in handle.seen for frame in frames)
-            load = sum(len(other.scene.views) for other, _ in list(handle.jobs.values()))
+            load = sum(len(other.scene.views) for other, _ in handle.scene_jobs())
             return -seen * (2 * seen >= len(frames)), not handle.ready.done(), load
 
         return min(self.handles, key=cost)

@@ -19,6 +19,8 @@ from setproctitle import setproctitle
 from merge3d.backbones import family_of
 from merge3d.backbones.backbone import Backbone
 from merge3d.encoder import Encoder, Merged
+from merge3d.index.model import Embedder
+from merge3d.layers.steps import finish
 from merge3d.layers.weights import Weights, read_checkpoint
 from merge3d.warmup import gpu_bytes, warm_up
 from merge3d_server import allocator
@@ -44,6 +46,10 @@ def main(link: socket.socket, loans: socket.socket) -> None:
     backbone = Backbone(family_of(setup.config), setup.config, weights, **setup.parts)
     backbone.batch = setup.batch
     del weights  # unmaps the checkpoint
+    embedder = None
+    if setup.index_model:
+        embedder = Embedder(setup.index_model, setup.device, setup.dtype, setup.batch)
+        finish(embedder({"input_ids": torch.ones(1, 8, dtype=torch.long)}))  # the first is slow
     if setup.compiled:
         backbone.compile()
     if backbone.cold:
@@ -60,15 +66,16 @@ def main(link: socket.socket, loans: socket.socket) -> None:
         send(wire.Metric(name, amount))
         send(wire.Metric("cache_bytes", encoder.pipeline.cache.nbytes))
 
-    def reply(result: wire.Done | wire.Failed) -> None:
+    def reply(result: wire.Done | wire.Vectors | wire.Failed) -> None:
         if isinstance(result, wire.Failed):
             _check_usable(setup.device)
+        if not isinstance(result, wire.Done):
             return send(result)
         rows = lender.lend(result.merged.tokens)
         send(wire.Done(result.number, Merged(rows, result.merged.plan)))
 
     encoder = Encoder(backbone, setup.cache_bytes, report, setup.merger)
-    lender, queue = Lender(loans), Queue(encoder, reply)
+    lender, queue = Lender(loans), Queue(encoder, reply, embedder)
     last_sign = -math.inf
     while True:
         if time.monotonic() - last_sign > TICK_SECONDS:

@@ -10,15 +10,16 @@ import traceback
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 from merge3d.encoder import Encoder, Merged
+from merge3d.index.model import Embedder
 from merge3d.layers.steps import Steps
 from merge3d.merge.signals import Signals
-from merge3d.meter import StageTimer
 from merge3d.pipeline import PendingScene
-from merge3d_server.encoding.wire import Done, Failed, Job
+from merge3d_server.encoding.wire import Done, Failed, IndexJob, Job, Vectors
 
 FRAME_WORK = 8  # an unseen frame's work, where a known frame in a new scene is 1
 OLDEST_SHARE = 0.15
@@ -29,11 +30,11 @@ UPLOAD_GRACE = 0.1  # seconds. A question often follows its upload at once, with
 class _Task:
     """One encoding, and the jobs that share it."""
 
-    pending: PendingScene
+    pending: PendingScene | None  # None for the index's work
     rank: int
-    steps: Steps[Signals] = field(init=False)
-    signals: Signals | None = None  # once the steps have ended
-    jobs: dict[int, Job] = field(default_factory=dict)
+    steps: Steps[Any] = field(init=False)
+    result: Any = None  # signals or vectors, once the steps have ended
+    jobs: dict[int, Job | IndexJob] = field(default_factory=dict)
 
     @property
     def background(self) -> bool:
@@ -43,7 +44,13 @@ class _Task:
 class Queue:
     """Each job gets one `reply`. An exception fails only the jobs whose work raised it."""
 
-    def __init__(self, encoder: Encoder, reply: Callable[[Done | Failed], None]) -> None:
+    def __init__(
+        self,
+        encoder: Encoder,
+        reply: Callable[[Done | Vectors | Failed], None],
+        embedder: Embedder | None = None,
+    ) -> None:
+        self._embedder = embedder
         self._encoder, self._reply = encoder, reply
         self._tasks: dict[Hashable, _Task] = {}  # oldest first
         self._arrivals: dict[int, float] = {}  # of the jobs whose scene has had no step since
@@ -52,18 +59,23 @@ class Queue:
     def __len__(self) -> int:
         return len(self._tasks)
 
-    def add(self, job: Job, arrival: float) -> None:
+    def add(self, job: Job | IndexJob, arrival: float) -> None:
         with self._failing([job.number]):
-            self._add(job, arrival)
+            if isinstance(job, Job):
+                return self._add_scene(job, arrival)
+            assert self._embedder, "this server has no index"
+            rank = 0 if "input_ids" in job.inputs else FRAME_WORK.bit_length()
+            self._tasks[job.number] = task = _Task(None, rank, jobs={job.number: job})
+            task.steps = self._embedder(job.inputs)
 
-    def _add(self, job: Job, arrival: float) -> None:
+    def _add_scene(self, job: Job, arrival: float) -> None:
         options, guided = job.options, self._encoder.needs_geometry(job.scene, job.options)
         key = job.scene.key, options.encoder_retention, guided, options.needs_3d_scores
         if key not in self._tasks:
             pending = self._encoder.start(job.scene, options)
             work = FRAME_WORK * pending.unseen + (0 if pending.known else len(job.scene.views))
             self._tasks[key] = task = _Task(pending, work.bit_length())
-            task.steps = self._encode(task)
+            task.steps = self._encode(task, pending)
         self._tasks[key].jobs[job.number] = job
         self._arrivals[job.number] = arrival
 
@@ -81,16 +93,16 @@ class Queue:
         start = time.perf_counter()
         for number in task.jobs.keys() & self._arrivals:
             self._encoder.report("queue_wait", start - self._arrivals.pop(number))
-        if task.signals is None:
+        if task.result is None:
             with self._failing(list(task.jobs)):
                 try:
                     next(task.steps)
                 except StopIteration as end:
-                    task.signals = end.value
+                    task.result = end.value
         else:
             job = next(iter(task.jobs.values()))
             with self._failing([job.number]):
-                self._reply(Done(job.number, self._merge(task.signals, job, task.pending.timer)))
+                self._reply(self._finish(task, job))
                 self.remove(job.number)
         share = OLDEST_SHARE - (task is tasks[0])
         contested = any(other.rank < tasks[0].rank for other in tasks)
@@ -100,23 +112,26 @@ class Queue:
         tasks = list(self._tasks.values())
         return [task for task in tasks if not task.background] or tasks
 
-    def _encode(self, task: _Task) -> Steps[Signals]:
+    def _encode(self, task: _Task, pending: PendingScene) -> Steps[Signals]:
         patience = time.perf_counter() + UPLOAD_GRACE
         while task.background and time.perf_counter() < patience:
             time.sleep(UPLOAD_GRACE / 20)
             yield
-        pipeline = self._encoder.pipeline
-        return (
-            yield from pipeline.encode(task.pending, lambda: (t.pending for t in self._wanted()))
-        )
+        return (yield from self._encoder.pipeline.encode(pending, self._waiting))
 
-    def _merge(self, signals: Signals, job: Job, timer: StageTimer) -> Merged:
+    def _waiting(self) -> list[PendingScene]:
+        return [task.pending for task in self._wanted() if task.pending]
+
+    def _finish(self, task: _Task, job: Job | IndexJob) -> Done | Vectors:
+        if not (task.pending and isinstance(job, Job)):
+            return Vectors(job.number, task.result)
+        timer = task.pending.timer
         start = timer.now()
-        merged = self._encoder.merge(signals, job.options)
+        merged = self._encoder.merge(task.result, job.options, job.scene.whole_tokens)
         timer.add("merge", start)
         plan = merged.plan.to("cpu")
         timer.flush(wait=True)
-        return Merged(merged.tokens, plan)
+        return Done(job.number, Merged(merged.tokens, plan))
 
     @contextmanager
     def _failing(self, numbers: Iterable[int]) -> Iterator[None]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from merge3d.encoder import Merged
+from merge3d.index.model import Inputs
 from merge3d.merge.tuned import Merger
 from merge3d.options import Options
 from merge3d.scene import Scene
@@ -32,6 +33,7 @@ class Setup:
     compiled: bool  # by torch.compile
     batch: int  # frames in one pass
     hang_seconds: int
+    index_model: str | None
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,13 @@ class Job:
     scene: Scene
     options: Options
     background: bool = False  # nobody is waiting for it yet
+
+
+@dataclass(frozen=True)
+class IndexJob:
+    number: int
+    inputs: Inputs
+    background: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,6 +65,12 @@ class Ready:
 class Done:
     number: int
     merged: Merged
+
+
+@dataclass(frozen=True)
+class Vectors:
+    number: int
+    vectors: Tensor
 
 
 @dataclass(frozen=True)

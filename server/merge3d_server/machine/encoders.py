@@ -54,6 +54,7 @@ def start_encoders(config: Any, report: Report) -> Pool:
             compiled=device.type == "cuda" and not model.enforce_eager,
             batch=settings.encoder_batch if device.type == "cuda" else 1,
             hang_seconds=settings.hang_seconds,
+            index_model=settings.index_model,
         )
         for device in devices
     ]

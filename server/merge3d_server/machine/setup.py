@@ -24,7 +24,14 @@ def setup_of(args: Namespace, model: Any) -> str:
     """Of the flags, the files, the libraries and the devices. An unknown flag counts."""
     flags = {name: value for name, value in vars(args).items() if not _NEUTRAL.fullmatch(name)}
     overrides = {name: value for name, value in args.hf_overrides.items() if name != "merge3d"}
-    named = model.model, model.tokenizer, args.geometry_model, args.merger, args.generation_config
+    named = (
+        model.model,
+        model.tokenizer,
+        args.geometry_model,
+        args.index_model,
+        args.merger,
+        args.generation_config,
+    )
     stamps = [_stamps(Path(name)) for name in named if name]
     commit = getattr(model.hf_config, "_commit_hash", None)
     libraries = [vllm_version, *map(version, ("merge3d", "torch", "transformers"))]

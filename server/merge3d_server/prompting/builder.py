@@ -4,21 +4,22 @@ import asyncio
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import starmap
 from typing import Any
 
 import torch
 
 from merge3d.backbones.layout import Layout
-from merge3d.capture.loader import Files, Loaded
+from merge3d.capture.loader import Loaded
+from merge3d.capture.reader import Files
 from merge3d.errors import InputError
-from merge3d.layers.groups import kept_count
 from merge3d.options import Options
 from merge3d.prompt import Prompt
-from merge3d.scene import Scene
+from merge3d.scene import Scene, Shape
 from merge3d_server.adapters.api import EngineRequest
-from merge3d_server.encoding.pool import merge_key
 from merge3d_server.prompting.media import MediaLoader
-from merge3d_server.prompting.turns import Turn, check_turns, write_messages
+from merge3d_server.prompting.segments import Group, assemble
+from merge3d_server.prompting.turns import Turn, asking_turns, check_turns, write_messages
 from merge3d_server.prompting.urls import MediaUrl, Payloads
 
 
@@ -28,14 +29,17 @@ class ScenePrompt:
     shown: Loaded
 
     @property
+    def tokens(self) -> int:
+        return sum(scene.tokens for scene in self.shown.scenes)
+
+    @property
     def kept_tokens(self) -> int:
         return int(self.prompt.visual.sum())
 
 
 class PromptBuilder:
-    def __init__(self, media: MediaLoader, layout: Layout, renderer: Any, fuses: bool) -> None:
-        """If the model `fuses` geometry into its tokens, each of them depends on every frame."""
-        self._media, self._layout, self._renderer, self._fuses = media, layout, renderer, fuses
+    def __init__(self, media: MediaLoader, layout: Layout, renderer: Any) -> None:
+        self._media, self._layout, self._renderer = media, layout, renderer
 
     async def build(
         self,
@@ -53,40 +57,51 @@ class PromptBuilder:
         """
         await asyncio.to_thread(check_turns, turns, self._renderer.control_tokens)
         if not media:
-            await engine.tokenize(write_messages(turns, [], labelled=False))
+            await engine.tokenize(write_messages(turns, [], {}, labelled=False)[0])
             return None
-        shown = await self._media.load(media, options, payloads)
-        ids = await engine.tokenize(write_messages(turns, shown.counts, options.frame_labels))
-        scene = _salted(shown.scene) if cold else shown.scene
-        whole = self._expand(ids, scene)
-        parts = self._parts(scene, options)
+        asking = asking_turns(turns)
+        if options.show and not asking:
+            raise InputError("show needs a turn of the user's to put its frames in")
+        shown = await self._media.load(media, options, payloads, [turns[i].text for i in asking])
+        by_turn = dict(zip(asking, shown.by_turn, strict=True))
+        messages, order = write_messages(turns, shown.by_medium, by_turn, options.frame_labels)
+        scenes = [_salted(scene) if cold else scene for scene in shown.scenes]
+        jobs = list(zip(scenes, (options, exact(options)), strict=False))
+        grids = [grid for scene in scenes for grid in scene.grids]
+        whole = self._expand(await engine.tokenize(messages), [grids[number] for number in order])
 
         # K is known, so any K tokens give a prompt of the right length to check.
-        kept = torch.arange(kept_count(scene.tokens, options.retention))
-        prompt = whole.keep(kept)
-        engine.fill(prompt, whole.segments(kept, torch.empty(len(kept), 0), parts))
+        prompt, segments = assemble(whole, list(starmap(_blank, jobs)), order, self._layout.joint)
+        engine.fill(prompt, segments)
         if encode:
             await engine.check(shift=prompt.end - len(prompt.ids))
-            merged = await self._renderer.encoders.merge(scene, options)
-            prompt = whole.keep(merged.plan.kept)
-            engine.fill(prompt, whole.segments(merged.plan.kept, merged.tokens, parts))
+            groups = [await self._encode(*job) for job in jobs]
+            prompt, segments = assemble(whole, groups, order, self._layout.joint)
+            engine.fill(prompt, segments)
         return ScenePrompt(prompt, shown)
 
-    def _expand(self, ids: list[int], scene: Scene) -> Prompt:
+    async def _encode(self, scene: Scene, options: Options) -> Group:
+        merged = await self._renderer.encoders.merge(scene, options)
+        return Group(scene, options, merged.plan.kept, merged.tokens)
+
+    def _expand(self, ids: list[int], grids: list[Shape]) -> Prompt:
         markers = ids.count(self._layout.frame_id)
-        if markers != len(scene.views):
+        if markers != len(grids):
             raise InputError(
-                f"the prompt holds {markers} of the {len(scene.views)} frames: truncation cut some "
+                f"the prompt holds {markers} of the {len(grids)} frames: truncation cut some "
                 "off, or the model's chat template shows none in a message of their role"
             )
-        return self._layout.expand(ids, scene.grids, self._renderer.tokenizer)
+        return self._layout.expand(ids, grids, self._renderer.tokenizer)
 
-    def _parts(self, scene: Scene, options: Options) -> list[tuple[int, str]]:
-        """Each segment's tokens and key. A frame that depends on no other is a segment."""
-        if self._fuses or options.retention < 1 or options.encoder_retention < 1:
-            return [(scene.tokens, merge_key(scene, options))]
-        tokens = [rows * columns for rows, columns in scene.grids]
-        return list(zip(tokens, scene.digests, strict=True))
+
+def exact(options: Options) -> Options:
+    """Those of the frames that a turn brings."""
+    return Options(fit=options.fit)
+
+
+def _blank(scene: Scene, options: Options) -> Group:
+    kept = torch.arange(scene.kept_tokens(options.retention))
+    return Group(scene, options, kept, torch.empty(len(kept), 0))
 
 
 def _salted(scene: Scene) -> Scene:

@@ -6,12 +6,16 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from tempfile import SpooledTemporaryFile
 from typing import IO, TypeVar
 
-from merge3d.capture.loader import Files, Loaded, Loader, Medium
+from merge3d.capture.loader import Loaded, Loader, Medium
+from merge3d.capture.reader import Files
 from merge3d.capture.sent import SentFile
 from merge3d.errors import InputError
+from merge3d.index.focus import focus_frames
+from merge3d.index.search import Index
 from merge3d.media.decoder import check_cancelled
 from merge3d.media.files import evenly_spaced
 from merge3d.media.limits import check_frames
@@ -25,7 +29,10 @@ STORED = "scene:"
 
 
 class MediaLoader:
-    def __init__(self, loader: Loader, store: SceneStore, urls: Urls, settings: Settings) -> None:
+    def __init__(
+        self, loader: Loader, index: Index | None, store: SceneStore, urls: Urls, settings: Settings
+    ) -> None:
+        self._index = index
         self._loader, self._store, self._urls, self._settings = loader, store, urls, settings
         self._threads = ThreadPoolExecutor(settings.max_requests)
 
@@ -38,20 +45,28 @@ class MediaLoader:
             cancelled.set()
 
     async def load(
-        self, media: Sequence[MediaUrl] | Files, options: Options, payloads: Payloads | None = None
+        self,
+        media: Sequence[MediaUrl] | Files,
+        options: Options,
+        payloads: Payloads | None = None,
+        questions: list[str] | None = None,
     ) -> Loaded:
-        """The URLs that a conversation lists, or the files of one upload."""
+        """The URLs that a conversation lists, or the files of one upload.
+
+        Each of the `questions` brings frames of its own. With None, only the overview is loaded.
+        """
 
         def work(cancelled: threading.Event) -> Loaded:
+            find = partial(focus_frames, self._index, questions, cancelled) if questions else None
             urls = [each for each in media if isinstance(each, MediaUrl)]
             if not urls:
                 upload = [each for each in media if isinstance(each, SentFile)]
-                return self._loader.load([upload], options, listed=False, cancelled=cancelled)
+                return self._loader.load([upload], options, False, cancelled, find)
             most = self._settings.most_frames if options.keyframes else self._settings.max_frames
             check_frames(len(urls), most)
             with ExitStack() as stack:
-                fetched = self._fetch(urls, payloads, stack, cancelled)
-                return self._loader.load(fetched, options, listed=True, cancelled=cancelled)
+                fetched = self._fetch(urls, payloads, options, stack, cancelled)
+                return self._loader.load(fetched, options, True, cancelled, find)
 
         return await self.run(work)
 
@@ -59,6 +74,7 @@ class MediaLoader:
         self,
         urls: list[MediaUrl],
         payloads: Payloads | None,
+        options: Options,
         stack: ExitStack,
         cancelled: threading.Event,
     ) -> list[Medium]:
@@ -84,6 +100,10 @@ class MediaLoader:
                 raise InputError(f"frame {place} of {len(urls)}: {error}") from None
             if len(files) == 1:
                 files = [replace(files[0], moving=moving)]
-            # A list of frames is sampled as a video is.
-            media.append(evenly_spaced(files, self._loader.decoder.video_frames))
+            # A list of frames is sampled as a video is, unless questions choose from a long one.
+            if options.focus == 0 or len(files) <= self._settings.max_frames:
+                files = evenly_spaced(
+                    files, min(self._settings.video_frames, self._settings.max_frames)
+                )
+            media.append(files)
         return media

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import count
+from itertools import count, islice
 from typing import Any, NamedTuple
 
 from merge3d.errors import InputError
@@ -19,6 +19,10 @@ _URL_FIELD = {"image_url": "image_url", "input_image": "image_url", "video_url":
 class Turn(NamedTuple):
     fields: dict[str, Any]  # the message's own, but for its content
     parts: list[str | None]  # None stands for the next medium
+
+    @property
+    def text(self) -> str:
+        return "\n".join(part for part in self.parts if part)
 
 
 def read_messages(messages: Iterable[Any]) -> tuple[list[Turn], list[MediaUrl]]:
@@ -39,21 +43,42 @@ def read_messages(messages: Iterable[Any]) -> tuple[list[Turn], list[MediaUrl]]:
     return turns, media
 
 
-def write_messages(turns: list[Turn], frames: Sequence[int], labelled: bool) -> list[Any]:
-    """The turns with a `FRAME_PART` for each frame. `frames` counts them for each medium."""
-    counts, numbers, messages = iter(frames), count(), []
-    for fields, parts in turns:
-        content = []
+def asking_turns(turns: list[Turn]) -> list[int]:
+    """The places of the user's turns from the first medium on, or else that of the last one."""
+    first = next(place for place, turn in enumerate(turns) if None in turn.parts)
+    places = [place for place, turn in enumerate(turns) if turn.fields["role"] == "user"]
+    return [place for place in places if place >= first] or places[-1:]
+
+
+def write_messages(
+    turns: list[Turn], by_medium: Sequence[int], by_turn: Mapping[int, int], labelled: bool
+) -> tuple[list[Any], list[int]]:
+    """The turns with a `FRAME_PART` for each frame, and those frames' numbers in their order.
+
+    The media's frames are numbered first. A turn's own follow its last medium, or else open it.
+    """
+    media, overview, further = iter(by_medium), count(), count(sum(by_medium))
+    messages, order = [], []
+    for place, (fields, parts) in enumerate(turns):
+        items: list[str | int] = []  # texts, and frames' numbers
+        after_media = 0
         for part in parts:
-            if part is not None:
-                content.append({"type": "text", "text": part})
-                continue
-            for _ in range(next(counts)):
-                if labelled:
-                    content.append({"type": "text", "text": f"Frame-{next(numbers)}: "})
+            if part is None:
+                items += islice(overview, next(media))
+                after_media = len(items)
+            else:
+                items.append(part)
+        items[after_media:after_media] = islice(further, by_turn.get(place, 0))
+        content = []
+        for item in items:
+            if isinstance(item, str) or labelled:
+                text = item if isinstance(item, str) else f"Frame-{item}: "
+                content.append({"type": "text", "text": text})
+            if isinstance(item, int):
                 content.append(FRAME_PART)
+                order.append(item)
         messages.append(fields | {"content": content})
-    return messages
+    return messages, order
 
 
 def _read_part(part: Any, media_before: int) -> str | MediaUrl:

@@ -40,7 +40,7 @@ async function showScene() {
   drawTurns();
   const described = scene.id && (await store.withScene((id) => read(`v1/scenes/${id}?${new URLSearchParams(options())}`, { signal })));
   const keyframes = described ? described.keyframes.map(({ index }) => index) : [];
-  if (keyframes.length < scene.frames.length) $("scene").append(`, of which the model sees ${keyframes.length}`);
+  if (keyframes.length < scene.frames.length) $("scene").append(`, of which the model sees ${keyframes.length}${described.focus ? `, and ${described.focus} that each question chooses` : ""}`);
   drawFrames(keyframes, (view) => change("Removing…", () => store.remove(view)));
   showKeyframes(keyframes);
   await Promise.all([showMerge(scene.id && options()), $("viewer").hidden && scene.id && showFrame(keyframes[0])]);

@@ -1,0 +1,53 @@
+"""All the frames of a request's media, numbered through."""
+
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+
+from merge3d.capture.archive import Archive
+from merge3d.capture.stored import DIGEST_BYTES, StoredFrame
+from merge3d.errors import InputError
+
+
+class FrameList:
+    """Frames that came with a request, read as an `Archive`'s are."""
+
+    def __init__(self, frames: Sequence[StoredFrame]) -> None:
+        self._frames = frames
+
+    def digests(self) -> list[bytes]:
+        return [frame.key[:DIGEST_BYTES] for frame in self._frames]
+
+    def frames(self, indices: Iterable[int]) -> dict[int, StoredFrame]:
+        return {index: self._frames[index] for index in sorted(indices)}
+
+
+class FrameSequence:
+    """A stored scene counts with the length that it had when the request came."""
+
+    def __init__(self, parts: Sequence[Archive | FrameList], lengths: Sequence[int]) -> None:
+        self.parts, self.lengths = parts, lengths
+        *self.starts, self.total = accumulate(lengths, initial=0)
+
+    def get(self, indices: Iterable[int]) -> dict[int, StoredFrame]:
+        wanted = set(indices)
+        found: dict[int, StoredFrame] = {}
+        for part, start, length in zip(self.parts, self.starts, self.lengths, strict=True):
+            if own := [index - start for index in wanted if start <= index < start + length]:
+                found |= {start + index: frame for index, frame in part.frames(own).items()}
+        return found
+
+    def resolve(self, shown: Iterable[int]) -> list[int]:
+        """The option `show` as indices from the start."""
+        for index in shown:
+            if not -self.total <= index < self.total:
+                raise InputError(f"show names frame {index}, and there are 0 to {self.total - 1}")
+        return [index % self.total for index in shown]
+
+    def newest(self) -> list[int]:
+        """The last frame of each stored scene that has been appended to."""
+        parts = zip(self.parts, self.starts, self.lengths, strict=True)
+        return [
+            start + length - 1
+            for part, start, length in parts
+            if isinstance(part, Archive) and part.has_grown()
+        ]

@@ -1,0 +1,1 @@
+"""Finding a capture's frames by text."""
