@@ -13,10 +13,10 @@ demo: $(READY)
 
 test: lint
 	bash tests/install-tools.sh
-	$(BIN)/pytest -n 2 $(ARGS)
+	bash tests/run.sh $(ARGS)
 
 test-fast: $(READY)
-	$(BIN)/pytest -n 2 -m "not slow and not server and not heavy" $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m "not slow and not server and not heavy" $(ARGS)
 
 # With no .venv, a Python that has PyTorch and no vLLM does the library's part, and installs nothing.
 BARE := $(shell test ! -d .venv && $(PYTHON) -c 'from importlib.util import find_spec as has; \

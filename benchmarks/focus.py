@@ -28,6 +28,8 @@ from merge3d_client import Client
 from merge3d_client.evaluation.questions import Question, read_questions
 from merge3d_client.scene import Scene
 from merge3d_server.machine.cpu import cpu_dtype
+from tests.support.calls import chat, user
+from tests.support.samples import unseen_files
 from tests.support.servers import MERGE3D, Server
 
 Rows = Iterator[dict[str, Any]]
@@ -94,6 +96,22 @@ class Bench:
                 "measure": "stock vLLM, the overview cached",
                 "seconds": median(first_tokens[1:]),
             }
+
+    def turns(self) -> Rows:
+        """A later turn adds one exact frame to 15, beside that frame's like on its own."""
+        frames = unseen_files("PNG", 21, (640, 480))
+
+        def ask(*messages: Any) -> float:
+            return seconds(partial(chat, self._server, list(messages), max_tokens=1))
+
+        first, reply = (
+            user(*frames[:15], "What is this?"),
+            {"role": "assistant", "content": "A room."},
+        )
+        cold = ask(first)
+        lone = median(ask(user(frame, "And this?")) for frame in frames[15:18])
+        added = median(ask(first, reply, user(frame, "And this?")) for frame in frames[18:])
+        yield {"15 cold frames (s)": cold, "a lone frame (s)": lone, "one more (s)": added}
 
     def answers(self) -> Rows:
         scenes = {name: self._scene(name, self._args.scenes / name) for name in ("walk", "kitchen")}
@@ -172,7 +190,9 @@ def main() -> None:
     parser.add_argument("--settings", nargs="+", type=json.loads, default=SETTINGS)
     parser.add_argument("--stock", help="also time stock vLLM, with these flags")
     parser.add_argument("--scene-dir", help="keeps the scenes and their index for the next run")
-    parser.add_argument("--only", nargs="+", default=["speed", "answers", "growth", "search"])
+    parser.add_argument(
+        "--only", nargs="+", default=["turns", "speed", "answers", "growth", "search"]
+    )
     args = parser.parse_args()
     with ExitStack() as stack:
         bench = Bench(args, stack)

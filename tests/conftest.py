@@ -10,7 +10,6 @@ from hypothesis import HealthCheck, settings
 from examples.room import render
 from merge3d.backbones import CPU_MODEL
 from merge3d.encoder import Encoder
-from merge3d_server import allocator
 from tests.support.clip import write_clip
 from tests.support.kit import KIT, write_checkpoint
 from tests.support.parity import Reference
@@ -29,38 +28,16 @@ KEY = "test-key-5f1c"
 SERVERS = "smol", "tiny", "small", "qwen", "server"  # the fixtures that start one
 
 
-def fixtures_of(item):
-    chosen = getattr(item, "callspec", None) and item.callspec.params.get("either")
-    return {*item.fixturenames, chosen}
-
-
-def group_of(item):
-    """Tests that share a server or large weights go to one of pytest's processes, in order."""
-    used = fixtures_of(item)
-    if used & {"smol", "smol_encoder"}:
-        return "smol"
-    if used & {"tiny", "small"}:
-        return "tiny"
-    return item.path.stem if used & set(SERVERS) else None
-
-
 def pytest_itemcollected(item):
-    if fixtures_of(item) & set(SERVERS):
+    """`run.sh` has one process for the small servers, and one for SmolVLM2 and the library."""
+    chosen = getattr(item, "callspec", None) and item.callspec.params.get("either")
+    used = {*item.fixturenames, chosen}
+    if used & set(SERVERS):
         item.add_marker("server")
-    if group := group_of(item):
+    if used & {"smol", "smol_encoder"}:
         item.add_marker("heavy")
-        item.add_marker(pytest.mark.xdist_group(group))
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_runtest_protocol(item, nextitem):
-    """A process gives up SmolVLM2's gigabytes before it goes on to other tests."""
-    leaves_smol = nextitem and group_of(item) == "smol" != group_of(nextitem)
-    if not (leaves_smol and "PYTEST_XDIST_WORKER" in os.environ):
-        return None
-    item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
-    allocator.release_freed_memory()
-    return True
+    elif item.get_closest_marker("server"):
+        item.add_marker("small_server")
 
 
 @pytest.fixture(scope="session")
@@ -109,7 +86,7 @@ def tiny(tiny_path, clip_path):
 def smol():
     """The real SmolVLM2 weights."""
     command = [MERGE3D, "serve", CPU_MODEL, "--dtype", "float32", "--max-num-seqs", 16]
-    command += ["--allowed-hosts", "robot.example"]
+    command += ["--allowed-hosts", "robot.example", "--kv-cache-memory-bytes", "720M"]
     with Server([*command, "--max-num-batched-tokens", 100], timeout=1800) as server:
         yield server
         assert server.healthy(), server.log()[-20000:]
