@@ -178,6 +178,7 @@ def test_an_encoders_death_costs_only_its_own_requests(server, clients, fate):
 
 
 def test_hung_encoders_are_replaced_and_a_request_waits_for_the_new_ones(server):
+    until(lambda: not busy(server))  # one that is still loading would get much longer
     before = count(server, "encoder_restarts")
     for process in server.named("Encoder"):
         process.suspend()

@@ -58,6 +58,8 @@ def schema(app: FastAPI) -> dict[str, Any]:
                 fields[field]["description"] = facts["description"]
             else:  # the page fills in a value of its own for any other field
                 facts.pop("default", None)
+                if facts.pop("items", None):  # a list is typed with commas, in one box
+                    facts["type"] = "string"
                 facts["examples"] = [_FORM_EXAMPLES.get(field, "")]
     for item in made["paths"].values():
         for parameter in (
