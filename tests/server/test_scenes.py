@@ -110,7 +110,7 @@ def test_only_keyframes_are_encoded_and_shown(tiny):
     response = post_files(tiny, "/v1/ask", LOW, question="?", max_tokens=1, keyframes=3)
     assert [response.headers[f"X-{name}"] for name in ("Frames", "Frames-Sent")] == ["3", "70"]
     first, middle, last = map(int, response.headers["X-Keyframes"].split(","))
-    assert first == 0 and middle < last and last > 45
+    assert (first, middle, last) == (0, 50, 67)
     assert encoded(tiny) - before == 3
     assert (
         post_files(tiny, "/v1/ask", LOW, question="?", max_tokens=1, focus=0).headers["X-Frames"]
@@ -138,7 +138,7 @@ def test_a_stored_video_equals_a_sent_one_and_knows_its_times(tiny):
     times = [frame["time"] for frame in chosen]
     step = 39 / 25 / 31  # 32 frames are taken from the clip's 40
     assert times == pytest.approx([frame["index"] * step for frame in chosen], abs=1 / 25)
-    assert times[0] == 0 and times[1] > 1
+    assert times == pytest.approx([0, 37 / 25])
     assert_same(*(chat(tiny, [user(part(x), "?")], keyframes=2) for x in (clip, f"scene:{scene}")))
 
 
