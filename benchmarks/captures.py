@@ -70,7 +70,8 @@ def times(client: Client, views: list[SentFile[Path]]) -> Rows:
         row: dict[str, Any] = {"frames": count}
         row["storing (s)"] = seconds(partial(client.store, "walk", sent))
         scene = client.open("walk")
-        appends = [seconds(partial(scene.append, views[:1])) for _ in range(7)]
+        following = (views * 2)[count % len(views) :][:7]
+        appends = [seconds(partial(scene.append, [view])) for view in following]
         row["appending one (ms)"] = 1000 * median(appends)
         row["choosing 32 (s)"] = seconds(partial(scene.keyframes, keyframes=32))
         scene.delete()

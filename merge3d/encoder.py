@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -12,18 +12,18 @@ from transformers import AutoConfig
 
 from merge3d.backbones import family_of
 from merge3d.backbones.backbone import Backbone
-from merge3d.capture.cameras import checked
 from merge3d.capture.formats import Sources, read_files
+from merge3d.capture.formats.reading import CaptureOptions, Reading
 from merge3d.capture.loader import Loader
 from merge3d.capture.reader import Files, Reader
-from merge3d.capture.sent import SentFile
+from merge3d.capture.sent import opened
 from merge3d.capture.sequence import FrameList, FrameSequence
 from merge3d.errors import InputError
 from merge3d.index.model import CHECKPOINT, Embedder, Preprocessor
 from merge3d.index.search import Index, Match
 from merge3d.layers.steps import finish
 from merge3d.layers.weights import Weights, default_dtype, fingerprint, read_checkpoint
-from merge3d.media.files import PathLike, lazy
+from merge3d.media.files import PathLike, warn
 from merge3d.media.limits import Limits
 from merge3d.merge.methods import decide
 from merge3d.merge.plan import Plan
@@ -85,27 +85,34 @@ class Encoder:
         )
 
     def __call__(self, paths: Sources, **options: Any) -> Merged:
-        """Merge images, a folder, a capture or a video. See `Options` for the keywords."""
-        parsed = Options.parse(({"method": TUNED} if self.merger else {}) | options)
-        return self.merge(self.signals(self.read(paths, parsed), parsed), parsed)
+        """Merge images, a folder, a capture or a video. See `Options` for the keywords.
 
-    def read(self, paths: Sources, options: Options | None = None) -> Scene:
+        Those of `CaptureOptions` say how a capture is read.
+        """
+        stated = {name: options.pop(name) for name in CaptureOptions.model_fields.keys() & options}
+        parsed = Options.parse(({"method": TUNED} if self.merger else {}) | options)
+        return self.merge(self.signals(self.read(paths, parsed, **stated), parsed), parsed)
+
+    def read(self, paths: Sources, options: Options | None = None, **stated: Any) -> Scene:
         options, layout = options or Options(), self.backbone.layout
         layout.check(options.fit)
         if options.frame_labels:
             raise InputError("frame_labels adds text to a prompt, and the library builds none")
         if options.focus or options.show:
             raise InputError("focus and show add frames to a question: use `search` to find some")
-        files, listed = self._files(paths)
+        files, listed = self._files(paths, stated)
         every = Limits().video_frames * len(files)  # a program may load as many as it likes
         limits = Limits(max_frames=every if listed else Limits().max_frames, max_scene_frames=every)
         loader = Loader(Reader(layout, limits, cache_bytes=2**28))
-        return loader.load([files], options.model_copy(update={"focus": 0}), listed).scene
+        loaded = loader.load([files], options.model_copy(update={"focus": 0}), listed)
+        if loaded.fault:
+            warn(f"the capture has no metres: {loaded.fault}")
+        return loaded.scene
 
-    def search(self, paths: Sources, text: str, limit: int = 10) -> list[Match]:
+    def search(self, paths: Sources, text: str, limit: int = 10, **stated: Any) -> list[Match]:
         """The frames that match a text, best first. Their vectors are kept for the next search."""
         reader, index = self._searching
-        frames = reader.to_store(self._files(paths)[0], prepare=False)
+        frames = reader.to_store(self._files(paths, stated)[0], prepare=False)
         return index.search(FrameSequence([FrameList(frames)], [len(frames)]), text, limit)
 
     @cached_property
@@ -116,21 +123,13 @@ class Encoder:
         reader = Reader(self.backbone.layout, Limits(), cache_bytes=2**29)
         return reader, Index(preprocessor, lambda inputs, _: finish(embedder(inputs)), reader)
 
-    def _files(self, paths: Sources) -> tuple[Files, bool]:
+    def _files(self, paths: Sources, stated: dict[str, Any]) -> tuple[Files, bool]:
         """And whether they were listed one by one, with no folder among them."""
         given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
-        found = read_files(given)
+        found = read_files(given, Reading(CaptureOptions.parse(stated)))
         if not found:
             raise InputError("a scene needs at least one frame")
-        names = [file.picture.name for file in found]
-        cameras = checked([file.camera for file in found], names)
-        files = []
-        for file, camera, name in zip(found, cameras, names, strict=True):
-            depth = lazy(file.depth) if file.depth and file.camera else None
-            files.append(
-                SentFile[IO[bytes]](lazy(file.picture), depth, camera, name, len(found) == 1)
-            )
-        return files, len(found) == len(given)
+        return opened(found), len(found) == len(given)
 
     @torch.inference_mode()
     def signals(self, scene: Scene, options: Options) -> Signals:

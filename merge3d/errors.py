@@ -1,5 +1,9 @@
 """Faults whose message is meant for the user."""
 
+import errno
+
+FULL_DISK = errno.ENOSPC, errno.EDQUOT, errno.EFBIG  # which no input is to blame for
+
 
 class InputError(ValueError):
     """The caller's frames, text or options are at fault."""

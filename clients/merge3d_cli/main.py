@@ -8,9 +8,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from merge3d.capture.formats.reading import CaptureOptions
 from merge3d.errors import CheckpointError, InputError
 from merge3d.options import METHODS, TUNED, Options
-from merge3d_cli import terminal
+from merge3d_cli import scenes, terminal
 from merge3d_client.address import DEFAULT_URL, server_url
 
 DEFAULT = "default: %(default)s"
@@ -20,13 +21,17 @@ def main() -> None:
     if sys.argv[1:2] == ["serve"]:
         return _serve(sys.argv[2:])
     args = _parser().parse_args()
-    warnings.formatwarning = lambda message, *_: f"merge3d: {message}\n"  # type: ignore[assignment]
+    warnings.formatwarning = _format_warning
     try:
         args.run(args)
     except (InputError, CheckpointError, OSError) as error:
-        sys.exit(f"merge3d: {error}")
+        sys.exit(terminal.plain(f"merge3d: {error}"))
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _format_warning(message: Any, *where: Any, **more: Any) -> str:
+    return terminal.plain(f"merge3d: {message}\n")
 
 
 def _parser() -> ArgumentParser:
@@ -37,27 +42,37 @@ def _parser() -> ArgumentParser:
     paths: dict[str, Any] = {"nargs": "+", "metavar": "PATH"}
 
     ask = _command(commands, "ask", terminal.ask, "ask about a scene", json=True)
-    ask.add_argument("paths", **paths, help="images, a folder, a capture, a video or scene:NAME")
+    ask.add_argument("paths", **paths, help="images, a video, a capture or scene:NAME")
     ask.add_argument("-q", "--question", help="with none, a conversation in the terminal")
     ask.add_argument("--max-tokens", type=int, default=512, help=DEFAULT)
     ask.add_argument("--temperature", type=float, default=0, help=DEFAULT)
-    _add_options(ask, *Options.model_fields)
+    _add_options(ask, *Options.model_fields, *CaptureOptions.model_fields)
 
-    scenes = commands.add_parser("scenes", help="keep scenes on the server by name")
-    actions = scenes.add_subparsers(required=True, metavar="ACTION")
-    add = _command(actions, "add", terminal.add, "store a scene, or add its new frames")
-    add.add_argument("paths", **paths, help="images, a folder, a capture or a video")
+    named = commands.add_parser("scenes", help="keep scenes on the server by name")
+    actions = named.add_subparsers(required=True, metavar="ACTION")
+    add = _command(actions, "add", scenes.add, "store a scene, or add its new frames")
+    add.add_argument("paths", **paths, help="images, a video, or a capture: a folder, zip or bag")
     add.add_argument("--name", required=True)
     add.add_argument("--no-wait", action="store_true", help="return before it has been indexed")
-    _command(actions, "list", terminal.listing, "list the named scenes", json=True)
-    show = _command(actions, "show", terminal.show, "list a scene's keyframes", json=True)
+    _add_options(add, *CaptureOptions.model_fields)
+    _command(actions, "list", scenes.listing, "list the named scenes", json=True)
+    show = _command(actions, "show", scenes.show, "list a scene's keyframes", json=True)
     show.add_argument("name")
     _add_options(show, "keyframes", "focus")
-    search = _command(actions, "search", terminal.search, "find frames by a text", json=True)
+    search = _command(actions, "search", scenes.search, "find frames by a text", json=True)
     search.add_argument("name")
     search.add_argument("text")
     search.add_argument("--limit", type=int, default=10, help=DEFAULT)
-    _command(actions, "delete", terminal.delete, "delete a scene").add_argument("name")
+    export = _command(actions, "export", scenes.export, "write a zip that `add` stores again")
+    export.add_argument("name")
+    export.add_argument("file", type=Path)
+    cameras = _command(actions, "cameras", scenes.cameras, "give its frames new cameras")
+    cameras.add_argument("name")
+    cameras.add_argument("file", type=Path, help="a cameras.json, with the keys that change")
+    remove = _command(actions, "remove", scenes.remove, "remove some of its frames")
+    remove.add_argument("name")
+    remove.add_argument("indices", nargs="+", type=int, metavar="INDEX")
+    _command(actions, "delete", scenes.delete, "delete a scene").add_argument("name")
 
     compare = _command(commands, "eval", _evaluate, "compare methods on your data")
     compare.add_argument("folder", type=Path, help="scenes, and questions.jsonl")
@@ -100,7 +115,7 @@ def _command(group: Any, name: str, run: Any, summary: str, json: bool = False) 
 
 def _add_options(parser: ArgumentParser, *names: str) -> None:
     for name in names:
-        field = Options.model_fields[name]
+        field = (Options.model_fields | CaptureOptions.model_fields)[name]
         action = "store_true" if field.annotation is bool else "store"
         flag = "--" + name.replace("_", "-")
         parser.add_argument(flag, action=action, default=SUPPRESS, help=field.description)

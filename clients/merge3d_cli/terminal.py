@@ -1,4 +1,4 @@
-"""`merge3d ask` and `merge3d scenes`: answers go to stdout, and all else to stderr."""
+"""`merge3d ask`, and what other commands share: answers go to stdout, and all else to stderr."""
 
 import json
 import re
@@ -13,17 +13,13 @@ import httpx2
 import openai
 from tqdm import tqdm
 
-from merge3d.capture.formats import read_files
-from merge3d.errors import InputError, NameTakenError
-from merge3d.markdown import table
+from merge3d.capture.formats.reading import CaptureOptions
+from merge3d.errors import InputError
 from merge3d.options import Options
 from merge3d_client import Client
 from merge3d_client.answer import CUT_OFF
-from merge3d_client.frames import Keyframe
-from merge3d_client.scene import Conversation, Scene
+from merge3d_client.scene import Conversation
 from merge3d_client.upload import Progress
-
-STALLED_SECONDS = 30
 
 
 @contextmanager
@@ -48,8 +44,11 @@ def ask(args: Namespace) -> None:
         raise InputError("a stored scene stands alone: add frames with `merge3d scenes add`")
     start = time.perf_counter()
     with connect(args) as client:
-        with _progress() as progress:
-            scene = client.scene(args.paths, progress) if stored is None else client.open(stored)
+        with progress_bar() as progress:
+            if stored is None:
+                scene = client.scene(args.paths, progress, **stated(args))
+            else:
+                scene = client.open(stored)
             scene.upload()
         conversation = scene.conversation(**options, **sampling)
         try:
@@ -63,72 +62,9 @@ def ask(args: Namespace) -> None:
                     scene.delete()
 
 
-def add(args: Namespace) -> None:
-    with connect(args) as client, _progress() as progress:
-        views = read_files(args.paths)
-        try:
-            scene = client.store(args.name, views, progress=progress)
-            change = "all are new"
-        except (NameTakenError, openai.ConflictError):
-            scene = client.open(args.name)
-            new, known = scene.append(views, progress, only_new=True)
-            change = f"added {new} new, and skipped {known} that it had already"
-        shown = len(scene.keyframes())
-        print(f"{scene.name}: {scene.frames} frames, of which {shown} are keyframes; {change}")
-        limits: Any = client.openai.get("/limits", cast_to=object)
-        if limits["index_model"] and not args.no_wait:
-            _follow_index(scene)
-
-
-def search(args: Namespace) -> None:
-    with connect(args) as client:
-        hits = client.open(args.name).search(args.text, args.limit)
-    rows = [hit._asdict() for hit in hits]
-    if args.json:
-        return print(json.dumps(rows))
-    for hit in hits:
-        print(_plain(f"{hit.score:.3f}  {Keyframe(*hit[:3])} (index {hit.index})"))
-
-
-def listing(args: Namespace) -> None:
-    with connect(args) as client:
-        scenes = client.scenes()
-    rows = [{key: scene[key] for key in ("name", "frames", "id")} for scene in scenes]
-    print(
-        json.dumps(scenes) if args.json else table(rows) if rows else "There are no named scenes."
-    )
-
-
-def show(args: Namespace) -> None:
-    with connect(args) as client:
-        scene = client.open(args.name)
-        keyframes = scene.keyframes(**Options.among(vars(args)))
-    if args.json:
-        facts = {name: getattr(scene, name) for name in ("id", "name", "frames", "visual_tokens")}
-        return print(json.dumps(facts | {"keyframes": [frame._asdict() for frame in keyframes]}))
-    print(
-        f"{scene.name or scene.id}: {scene.frames} frames, of which {len(keyframes)} are keyframes"
-    )
-    for number, frame in enumerate(keyframes):
-        print(_plain(f"Frame-{number} is {frame} (index {frame.index})"))
-
-
-def delete(args: Namespace) -> None:
-    with connect(args) as client:
-        client.delete(args.name)
-
-
-def _follow_index(scene: Scene) -> None:
-    """The server goes on if this is interrupted."""
-    moved = time.monotonic()
-    with tqdm(desc="Indexing", total=scene.frames, unit="frame", delay=1, leave=False) as bar:
-        while (done := scene.describe({})["indexed_frames"]) < min(bar.total, scene.frames):
-            if done > bar.n:
-                moved = time.monotonic()
-                bar.update(done - bar.n)
-            elif time.monotonic() - moved > STALLED_SECONDS:
-                scene.search("anything", 1)  # which finishes the index, or says what stops it
-            time.sleep(0.25)
+def stated(args: Namespace) -> dict[str, Any]:
+    """The flags that say how a capture is read."""
+    return {name: vars(args)[name] for name in CaptureOptions.model_fields.keys() & vars(args)}
 
 
 def _converse(conversation: Conversation, frames: int, as_json: bool) -> None:
@@ -154,7 +90,7 @@ def _print(answer: Any, start: float, as_json: bool) -> None:
     first = None
     for piece in answer:
         if not as_json:
-            piece = _plain(piece) if sys.stdout.isatty() else piece
+            piece = plain(piece) if sys.stdout.isatty() else piece
             print(piece if first else piece.lstrip(), end="", flush=True)
         first = first or time.perf_counter()
     end, keyframes = time.perf_counter(), answer.keyframes
@@ -181,7 +117,7 @@ def _print(answer: Any, start: float, as_json: bool) -> None:
 
 
 @contextmanager
-def _progress() -> Iterator[Progress]:
+def progress_bar() -> Iterator[Progress]:
     with tqdm(desc="Uploading", unit="B", unit_scale=True, delay=1, leave=False) as bar:
 
         def progress(sent: int, total: int) -> None:
@@ -199,9 +135,9 @@ def _reason(error: BaseException) -> str:
 
 
 def _note(text: str) -> None:
-    print(_plain(text), file=sys.stderr)
+    print(plain(text), file=sys.stderr)
 
 
-def _plain(text: str) -> str:
+def plain(text: str) -> str:
     """A file's name or a model's answer must not drive the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)

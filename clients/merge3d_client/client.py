@@ -26,14 +26,16 @@ class _Client(Generic[S]):
         depths: Any = None,
         cameras: Any = None,
         times: Any = None,
+        **stated: Any,
     ) -> S:
         """A folder, a capture, a video, or a list of files, their contents, PIL images or arrays.
 
         `depths` holds a file or an array for each frame, and `cameras` is their JSON: a file or
-        a mapping. `times` holds each frame's seconds.
+        a mapping. `times` holds each frame's seconds. The other keywords say how a capture is
+        read: depth_scale, intrinsics, every, colour_topic, depth_topic and world_frame.
         Nothing is sent before the scene is used.
         """
-        return self._kind(self.openai, Upload(frames, progress, depths, cameras, times))
+        return self._kind(self.openai, Upload(frames, progress, depths, cameras, times, **stated))
 
     async def _store(self, name: str, frames: Any, **more: Any) -> S:
         """Keep a scene on the server's disk under a name. The arguments are those of `scene`."""

@@ -1,19 +1,15 @@
-"""A scene on a server. One with no name is uploaded again whenever the server has lost it."""
+"""What can be asked of a scene on a server."""
 
-import asyncio
 import json
-import secrets
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import openai
 
-from merge3d.errors import NameTakenError
 from merge3d.options import Options
 from merge3d_client.answer import Answer, AsyncAnswer
-from merge3d_client.frames import Keyframe, listing, route, session, shown
-from merge3d_client.upload import Progress, Upload
-from merge3d_client.waiting import ThreadLock, blocking, ready
+from merge3d_client.frames import Keyframe, listing, route, shown
+from merge3d_client.stored import SceneHandle
+from merge3d_client.waiting import blocking, ready
 
 _COORDINATE: dict[str, Any] = {"type": "integer", "minimum": 0, "maximum": 9999}
 
@@ -27,13 +23,6 @@ class Hit(NamedTuple):
     score: float
 
 
-class Added(NamedTuple):
-    """Of the frames given to `append`."""
-
-    new: int
-    known: int  # with `only_new`, those that the scene had already
-
-
 class Place(NamedTuple):
     """In world metres."""
 
@@ -42,49 +31,7 @@ class Place(NamedTuple):
     surface: list[float] | None = None  # for a 3D box: what was measured in its direction
 
 
-class _Scene:
-    def __init__(self, api: Any, upload: Upload | None, name: str | None = None) -> None:
-        """With no `upload`, the server has the scene, and `name` may also be its id."""
-        self.id: str | None = None if upload else name
-        self.name = name if upload else None
-        self.frames = self.visual_tokens = 0  # known after the upload
-        self._api, self._uploads = api, [upload] if upload else []
-        self._known: dict[int, Keyframe] = {}
-        self._headers = session(name)
-        self._changing = ThreadLock() if isinstance(api, openai.OpenAI) else asyncio.Lock()
-        self.revision: str | None = None  # known once it has been opened
-
-    async def _upload(self, lost_id: str | None = None) -> None:
-        """Other methods do this when they need to. Of several at once, the first one uploads."""
-        async with self._changing:
-            if self.id == lost_id:
-                await self._send_all()
-
-    async def _append(
-        self,
-        frames: Any,
-        progress: Progress | None = None,
-        depths: Any = None,
-        cameras: Any = None,
-        times: Any = None,
-        only_new: bool = False,
-    ) -> Added:
-        """Add frames at the end. The first arguments are those of `Client.scene`.
-
-        With `only_new`, frames that the scene has already are left out.
-        """
-        upload = Upload(frames, progress, depths, cameras, times, only_new)
-        async with self._changing:
-
-            def send() -> Any:
-                return self._send(upload, self.id, self.frames)
-
-            reply = await self._stored(send, lambda lost_id: self._send_all())
-            self._take(reply)
-            if self._uploads:
-                self._uploads.append(upload)
-        return Added(reply["added"], reply["skipped"])
-
+class _Scene(SceneHandle):
     async def _keyframes(self, **options: Any) -> list[Keyframe]:
         """The overview that the model sees with these options, in its order."""
         described = await self._describe(options)
@@ -98,14 +45,15 @@ class _Scene:
         )
         return [Hit(*map(frame.get, Hit._fields)) for frame in reply["data"]]
 
-    async def _describe(self, options: dict[str, Any]) -> dict[str, Any]:
+    async def _describe(self, options: dict[str, Any] | None = None) -> dict[str, Any]:
         """What the server says of the scene under these options."""
+        options, writes = options or {}, len(self._writes)
         query = {name: str(value) for name, value in options.items() if value is not None}
         if "show" in query:
             query["show"] = ",".join(map(str, Options.parse(options).show))
         reply = await self._stored(lambda: self._call("get", route(str(self.id)), query))
         self.revision = reply["revision"]
-        if not self._uploads or reply["frames"] >= self.frames:  # or an append has overtaken it
+        if len(self._writes) <= writes:  # or a write has overtaken it
             self._take(reply)
         return reply
 
@@ -146,13 +94,6 @@ class _Scene:
         """Keywords, as for `ask`, hold for every turn."""
         return Conversation(self, keywords)
 
-    async def _delete(self) -> None:
-        async with self._changing:
-            if self.id:
-                with suppress(openai.NotFoundError):
-                    await self._call("delete", route(self.id))
-                self.id = None if self._uploads else self.id
-
     async def _chat(self, turns: list[Any], keywords: dict[str, Any]) -> Any:
         """The scene comes before the first thing that the user says."""
         options, first = _options(keywords), [turn["role"] for turn in turns].index("user")
@@ -175,69 +116,21 @@ class _Scene:
 
         response = await self._stored(request)
         indices = shown(response.headers)
-        # Another client may have replaced a named scene. One with no name only grows.
-        known = self._known if self._uploads else {}
+        # Another client may have replaced a named scene. One with no name is this object's.
+        known = self._known if self._writes else {}
         if missing := [index for index in indices if index not in known]:
             listed = await self._call("get", listing(str(self.id), missing))
             known |= {f["index"]: Keyframe(*map(f.get, Keyframe._fields)) for f in listed["data"]}
         kind = Answer if isinstance(self._api, openai.OpenAI) else AsyncAnswer
         return kind(response.headers, response.parse(), [known[i] for i in indices])
 
-    async def _stored(self, request: Any, upload: Any = None) -> Any:
-        """The request's result, once the server has the scene."""
-        if scene_id := self.id:
-            try:
-                return await ready(request())
-            except openai.NotFoundError:  # evicted, or held by a replica that has died
-                if not self._uploads:
-                    raise
-        await (upload or self._upload)(scene_id)
-        return await ready(request())
-
-    async def _send_all(self) -> None:
-        if self.name:  # a server would only refuse it once it had all the files
-            with suppress(openai.NotFoundError, openai.InternalServerError):
-                await self._call("get", listing(self.name, [0]))
-                raise NameTakenError(
-                    f"a scene named {self.name!r} exists: append to it, or delete it"
-                )
-        reply: dict[str, Any] = {"id": None, "frames": 0}
-        for upload in self._uploads:
-            reply = await self._send(upload, reply["id"], reply["frames"])
-        self._take(reply)
-        if self.name:
-            self._uploads = []
-
-    async def _send(self, upload: Upload, scene_id: str | None, stored_frames: int) -> Any:
-        upload.check(await self._call("get", "/limits"), stored_frames)
-        body: dict[str, Any]
-        if scene_id:
-            path, body = f"{route(scene_id)}/frames", {"only_new": upload.only_new}
-        else:
-            path, body = "/scenes", {"name": self.name}
-        # The SDK's retries carry the same key, so one whose reply was lost adds nothing.
-        headers = {"Content-Type": "multipart/form-data", "Idempotency-Key": secrets.token_hex(16)}
-        body["times"] = upload.times
-        fields = {name: value for name, value in body.items() if value} or None
-        options = {"headers": self._headers | headers}
-        with upload.files(stored_frames) as files:
-            sent = self._api.post(path, cast_to=object, body=fields, files=files, options=options)
-            return await ready(sent)
-
-    async def _call(self, method: str, path: str, params: Any = None, **body: Any) -> Any:
-        options = {"headers": self._headers, "params": params or {}}
-        return await ready(
-            getattr(self._api, method)(path, cast_to=object, options=options, **body)
-        )
-
-    def _take(self, reply: dict[str, Any]) -> None:
-        self.id, self.name = reply["id"], reply["name"]
-        self.frames, self.visual_tokens = reply["frames"], reply["visual_tokens"]
-
 
 class AsyncScene(_Scene):
     upload = _Scene._upload
     append = _Scene._append
+    set_cameras = _Scene._set_cameras
+    remove = _Scene._remove
+    export = _Scene._export
     keyframes = _Scene._keyframes
     describe = _Scene._describe
     search = _Scene._search
@@ -250,6 +143,9 @@ class AsyncScene(_Scene):
 class Scene(_Scene):
     upload = blocking(_Scene._upload)
     append = blocking(_Scene._append)
+    set_cameras = blocking(_Scene._set_cameras)
+    remove = blocking(_Scene._remove)
+    export = blocking(_Scene._export)
     keyframes = blocking(_Scene._keyframes)
     describe = blocking(_Scene._describe)
     search = blocking(_Scene._search)

@@ -1,35 +1,41 @@
-"""A scene's frames, depth and cameras as the files of a multipart request."""
+"""A scene's frames, depth and cameras as the files of multipart requests."""
 
 import io
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import accumulate
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from PIL import ExifTags, Image
+from PIL import Image
 
-from merge3d.capture.cameras import check_count, checked, parse_cameras, to_json
+from merge3d.capture.cameras import Camera, check_count, parse_cameras, to_json
 from merge3d.capture.formats import read_files
+from merge3d.capture.formats.parts import depths_in
+from merge3d.capture.formats.reading import CaptureOptions, Reading
 from merge3d.capture.sent import SentFile
 from merge3d.errors import InputError
-from merge3d.media.files import LazyFile, scene_files
-from merge3d.media.headers import orientation
+from merge3d.media.files import LazyFile
+from merge3d_client.contents import BYTES, FormFile, cameras_json, depth_file, form_file
 
 Progress = Callable[[int, int], None]
 """Called with the bytes sent so far and their total."""
-_BYTES = bytes | bytearray | memoryview
+Files = list[tuple[str, tuple[str, IO[bytes]]]]
+FRAME_OVERHEAD = 2048  # bytes of a frame's camera and headers in a request
 
 
-class FormFile(NamedTuple):
-    name: str
-    content: Path | bytes
+class Row(NamedTuple):
+    """One frame, or a video."""
+
+    picture: FormFile
+    depth: FormFile | None = None
+    camera: Camera | None = None
+    time: float | None = None
 
     @property
     def size(self) -> int:
-        return len(self.content) if isinstance(self.content, bytes) else self.content.stat().st_size
+        return self.picture.size + (self.depth.size if self.depth else 0)
 
 
 class Upload:
@@ -43,121 +49,105 @@ class Upload:
         cameras: Any = None,
         times: Any = None,
         only_new: bool = False,
+        **stated: Any,
     ) -> None:
         self.only_new = only_new  # the server leaves out the frames that its scene has already
-        found: list[tuple[FormFile, Any, Any]] = []
+        self._progress, self._rows = progress, list[Row]()
+        self._owners = set[object]()  # of temporary files
+        reading = Reading(CaptureOptions.parse(stated))
         for item in _items(frames, ndim=3):
             if isinstance(item, str | os.PathLike | SentFile):
-                found += [(_file(v.picture), v.depth, v.camera) for v in read_files([item])]
+                self._rows += map(self._row, read_files([item], reading))
             else:
-                found.append((_part(item, ""), None, None))
-        if not found:
+                self._rows.append(Row(form_file(item, "")))
+        if not self._rows:
             raise InputError("a scene needs at least one frame")
-        self.names = [part.name or f"frame-{i}" for i, (part, _, _) in enumerate(found)]
-        self._progress = progress
-        self._parts = [("frames", part) for part, _, _ in found]
-        self.times = None  # as the form's field
+        names = [row.picture.name or f"frame-{i}" for i, row in enumerate(self._rows)]
         if times is not None:
             seconds = [float(time) for time in (times if isinstance(times, Iterable) else [times])]
-            check_count("times", len(seconds), self.names)
-            self.times = json.dumps(seconds)
-        if (depths is None) != (cameras is None):
-            raise InputError("depths and cameras go together: give both, or neither")
+            check_count("times", len(seconds), names)
+            self._rows = [r._replace(time=t) for r, t in zip(self._rows, seconds, strict=True)]
         if cameras is not None:
-            parsed = parse_cameras(_json(cameras, len(found)), self.names)
-            depths = [x for item in _items(depths, ndim=2) for x in _expanded(item)]
-            check_count("depths", len(depths), self.names)
-        elif any(depths := [depth for _, depth, _ in found]):
-            parsed = checked([camera for _, _, camera in found], self.names)
-        else:
-            return
-        pairs = zip(depths, parsed, strict=True)
-        self._parts += [("depths", _depth(depth, camera.depth_scale)) for depth, camera in pairs]
-        self._parts.append(
-            ("cameras", FormFile("cameras.json", json.dumps(to_json(parsed)).encode()))
-        )
+            parsed = parse_cameras(cameras_json(cameras, len(names)), names)
+            self._measure(depths, list(map(reading.options.applied_to, parsed)), names)
+        elif depths is not None:
+            raise InputError("depths need cameras: give both")
 
-    def check(self, limits: Mapping[str, Any], stored: int = 0) -> None:
-        """Against the server's `/v1/limits`, for a scene that has `stored` frames already."""
-        count = len(self.names) + (0 if self.only_new else stored)
+    def batches(self, limits: Mapping[str, Any], stored: int = 0) -> list[range]:
+        """The rows of each request, by the server's `/v1/limits`. Its scene has `stored` frames."""
+        count = len(self._rows) + (0 if self.only_new else stored)
         if count > (most := limits["max_scene_frames"]):
-            raise InputError(f"the scene would have {count} frames; the server's limit is {most}")
-        megabytes, most = sum(part.size for _, part in self._parts) / 2**20, limits["max_body_mb"]
-        if megabytes > most:
-            raise InputError(f"the files are {megabytes:.1f} MB; the server's limit is {most} MB")
+            raise InputError(
+                f"the scene would have {count} frames; the server's limit is {most}. "
+                "--every N takes every Nth frame of a capture"
+            )
+        most, starts, room = limits["max_body_mb"], [], 0
+        for index, row in enumerate(self._rows):
+            if (size := row.size + FRAME_OVERHEAD) > most * 2**20:
+                megabytes = f"{row.picture.name or 'a frame'} is {size / 2**20:.1f} MB"
+                raise InputError(f"{megabytes}; the server's limit is {most} MB")
+            if size > room:
+                starts.append(index)
+                room = most * 2**20
+            room -= size
+        return list(map(range, starts, [*starts[1:], len(self._rows)]))
+
+    def times(self, batch: range) -> str | None:
+        """As the form's field."""
+        times = [self._rows[index].time for index in batch]
+        return json.dumps(times) if any(time is not None for time in times) else None
 
     @contextmanager
-    def files(self, first: int = 0) -> Iterator[list[tuple[str, tuple[str, IO[bytes]]]]]:
+    def files(self, batch: range, first: int = 0) -> Iterator[Files]:
         """Frames with no name of their own are numbered by their place, from `first`."""
-        *starts, total = [0, *accumulate(part.size for _, part in self._parts)]
+        rows = self._rows[batch.start : batch.stop]
+        parts = [("frames", row.picture) for row in rows]
+        if any(row.depth for row in rows):
+            blank, _ = depth_file(None, Camera())
+            parts += [("depths", row.depth or blank) for row in rows]
+        if any(row.camera for row in rows):
+            text = json.dumps(to_json([row.camera for row in rows]))
+            parts.append(("cameras", FormFile("cameras.json", text.encode())))
+        sent = sum(row.size for row in self._rows[: batch.start])
+        total = sent + sum(part.size for _, part in parts)
+        total += sum(row.size for row in self._rows[batch.stop :])
         with ExitStack() as stack:
-            files: list[tuple[str, tuple[str, IO[bytes]]]] = []
-            for start, (field, (name, content)) in zip(starts, self._parts, strict=True):
+            files: Files = []
+            for field, part in parts:
+                name, content = part.name or f"frame-{first + len(files)}", part.content
                 raw = io.BytesIO(content) if isinstance(content, bytes) else LazyFile(content)
-                file = stack.enter_context(_Watched(raw, start, total, self._progress))
-                name = name or f"frame-{first + len(files)}"
+                file = stack.enter_context(_Watched(raw, sent, total, self._progress))
                 files.append((field, (name.encode(errors="replace").decode(), file)))
+                sent += part.size
             yield files
+
+    def _row(self, view: SentFile[Path]) -> Row:
+        self._owners.add(view.owner)
+        picture = FormFile(view.name or view.picture.name, view.picture)
+        depth = FormFile(view.depth.name, view.depth) if view.depth and view.camera else None
+        return Row(picture, depth, view.camera, view.time)
+
+    def _measure(self, depths: Any, cameras: Sequence[Camera], names: list[str]) -> None:
+        items = [None] * len(names)
+        if depths is not None:
+            items = [each for item in _items(depths, ndim=2) for each in _expanded(item)]
+            check_count("depths", len(items), names)
+        for index, (item, camera) in enumerate(zip(items, cameras, strict=True)):
+            depth, camera = (None, camera) if item is None else depth_file(item, camera)
+            self._rows[index] = self._rows[index]._replace(depth=depth, camera=camera)
 
 
 def _items(given: Any, ndim: int) -> Iterable[Any]:
-    single = isinstance(given, str | os.PathLike | _BYTES | Image.Image) or hasattr(given, "read")
+    single = isinstance(given, str | os.PathLike | BYTES | Image.Image) or hasattr(given, "read")
     return [given] if single or getattr(given, "ndim", 0) == ndim else given
 
 
 def _expanded(item: Any) -> list[Any]:
-    return scene_files(item) if isinstance(item, str | os.PathLike) else [item]
-
-
-def _file(path: Path) -> FormFile:
-    return FormFile(path.name, path)
-
-
-def _json(cameras: Any, frames: int) -> bytes:
-    """A file, or a mapping that may hold arrays. A lone frame's pose needs no list around it."""
-    if isinstance(cameras, str | os.PathLike):
-        return Path(cameras).read_bytes()
-    values = json.loads(json.dumps(cameras, default=lambda array: array.tolist()))
-    match values:
-        case {"camera_to_world": [[float() | int(), *_], *_] as pose} if frames == 1:
-            values["camera_to_world"] = [pose]
-    return json.dumps(values).encode()
-
-
-def _depth(item: Any, scale: float) -> FormFile:
-    """Whole numbers are in units of `scale`, and floats in metres. None is no reading at all."""
-    if isinstance(item, Path):
-        return _file(item)
-    if hasattr(item, "ndim"):
-        if item.ndim != 2 or item.dtype.kind not in "fiu" or item.dtype.itemsize < 2:
-            raise InputError("a depth array must be [height, width], in uint16 or in float metres")
-        units = (item / scale).round() if item.dtype.kind == "f" else item.copy()
-        units[~((units > 0) & (units < 2**16))] = 0
-        item = Image.fromarray(units.astype("uint16"))
-    return _part(Image.new("I;16", (1, 1)) if item is None else item, "depth.png")
-
-
-def _part(item: Any, name: str) -> FormFile:
-    if isinstance(item, io.TextIOBase):
-        raise InputError('a file must be opened in binary mode, "rb"')
-    if hasattr(item, "read"):
-        if hasattr(item, "seekable") and item.seekable():
-            item.seek(0)  # a buffer that was just written stands at its end
-        path = getattr(item, "name", None)
-        return FormFile(Path(path).name if isinstance(path, str) else name, item.read())
-    if isinstance(item, _BYTES):
-        return FormFile(name, bytes(item))
-    if not isinstance(item, Image.Image):
-        if str(getattr(item, "dtype", "")) != "uint8" or item.shape[2:] not in ((), (3,), (4,)):
-            raise InputError("an array frame must be uint8 RGB, shaped [height, width, 3]")
-        item = Image.fromarray(item)
-    file, exif = io.BytesIO(), Image.Exif()
-    item.load()
-    exif[ExifTags.Base.Orientation] = orientation(item)
-    image = item.convert("RGB") if item.mode in ("YCbCr", "HSV", "RGBX") else item
-    kind = "PNG" if image.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16") else "TIFF"
-    image.save(file, kind, compress_level=1, exif=exif, icc_profile=item.info.get("icc_profile"))
-    return FormFile(name, file.getvalue())
+    if not isinstance(item, str | os.PathLike):
+        return [item]
+    if not (path := Path(item)).exists():
+        raise InputError(f"{path} does not exist")
+    return list(depths_in(path).values()) if path.is_dir() else [path]
 
 
 class _Watched(io.BufferedReader):

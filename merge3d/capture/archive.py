@@ -3,21 +3,27 @@
 import json
 import secrets
 import sqlite3
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from copy import copy
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
+import numpy as np
 from blake3 import blake3
 
+from merge3d.cache import ByteCache
 from merge3d.capture.cameras import Camera
-from merge3d.capture.stored import DIGEST_BYTES, StoredFrame
+from merge3d.capture.check import RECORD, Verdict, compare, judge
+from merge3d.capture.database import Database
+from merge3d.capture.gravity import up_of
+from merge3d.capture.stored import DIGEST_BYTES, StoredFrame, view_key
 from merge3d.errors import BusyError, DamagedSceneError, InputError, UnknownSceneError
+from merge3d.media.files import evenly_spaced
 
-VERSION = 2  # format 1 lacks the table of receipts, and gains it at its next write
-LOCK_SECONDS = 30  # another process may be writing a whole capture
+# Format 1 has the first four tables, and format 2 the fifth. A write adds those that are missing.
+VERSION = 3
 _TABLES = (
     "scene (name TEXT, nonce TEXT)",
     "frames (number INTEGER PRIMARY KEY, width INT, height INT, source TEXT, time REAL, "
@@ -25,14 +31,16 @@ _TABLES = (
     "summaries (number INTEGER PRIMARY KEY, look BLOB, voxels BLOB)",
     "files (key BLOB PRIMARY KEY, picture BLOB, depth BLOB)",
     "receipts (key TEXT PRIMARY KEY, request BLOB, added INT)",
+    "depths (number INTEGER PRIMARY KEY, coarse BLOB)",
+    "verdict (reason TEXT, strays TEXT, records BLOB)",
 )
-_BUSY = "SQLITE_BUSY", "SQLITE_PROTOCOL"
-_DAMAGED = "SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR"  # the last: a table is missing
+UP_FRAMES = 24  # that show which way is up
+_EARLIER_VERDICTS: ByteCache[Verdict] = ByteCache(2**22)  # of scenes whose format keeps none
 
 
 class Header(NamedTuple):
     name: str | None
-    nonce: str  # tells a scene from an earlier one of the same name
+    nonce: str  # tells a scene from an earlier one of its name, and from itself before an edit
     frames: int
 
 
@@ -43,27 +51,20 @@ class Receipt(NamedTuple):
     added: int  # frames
 
 
-class Archive:
-    """Frames are only ever added. The file must exist, and is empty until `create`."""
+class Archive(Database):
+    """The file must exist, and is empty until `create`.
 
-    def __init__(self, path: Path | None = None, lock_seconds: float = LOCK_SECONDS) -> None:
-        self.path = path
-        self._lock_seconds = lock_seconds
-        self._lock = threading.RLock()
-        self._db = None if path else sqlite3.connect(":memory:", check_same_thread=False)
+    One object serves one request. The scene may grow meanwhile, but if its frames are renumbered
+    or moved, later calls raise `BusyError`.
+    """
 
-    @contextmanager
-    def transaction(self, writing: bool = False) -> Iterator[sqlite3.Connection]:
-        """All calls within it see one state of the scene, and change it together or not at all."""
-        with self._lock, self._explain_errors(), ExitStack() as stack:
-            if self._db is None:
-                self._db = stack.enter_context(closing(self._connect()))
-                stack.callback(setattr, self, "_db", None)
-            if not self._db.in_transaction:
-                stack.enter_context(self._db)  # commits, or rolls back
-                self._db.execute("PRAGMA synchronous = EXTRA")
-                self._db.execute("BEGIN IMMEDIATE" if writing else "BEGIN")
-            yield self._db
+    _nonce: str | None = None
+
+    def fresh(self) -> Self:
+        """The same scene, for another request."""
+        other = copy(self)
+        other._nonce = None
+        return other
 
     def create(self, name: str | None) -> None:
         with self.transaction(writing=True) as db:
@@ -73,14 +74,27 @@ class Archive:
     def append(self, frames: Sequence[StoredFrame], check_size: Callable[[int], None]) -> None:
         """`check_size` gets the archive's bytes after each frame, and raises to refuse them."""
         with self.transaction(writing=True) as db:
-            for number, frame in enumerate(frames, self.header().frames):
-                camera = frame.camera and json.dumps(frame.camera._asdict())
-                facts = number, *frame.size, frame.source, frame.time, camera, frame.key
-                summary = number, frame.thumbnail, frame.voxels
-                db.execute("INSERT INTO frames VALUES (?, ?, ?, ?, ?, ?, ?)", facts)
-                db.execute("INSERT INTO summaries VALUES (?, ?, ?)", summary)
+            start = self.header().frames
+            _create_tables(db)
+            for number, frame in enumerate(frames, start):
+                _insert(db, number, frame)
                 self.keep_files(frame)
                 check_size(self.nbytes())
+            self._check(start)
+
+    def rewrite(self, frames: Sequence[StoredFrame]) -> None:
+        """Keep only these of its own frames, with the cameras that they now have."""
+        with self.transaction(writing=True) as db:
+            _create_tables(db)
+            db.execute("PRAGMA secure_delete = ON")
+            for table in "frames", "summaries", "depths", "verdict":
+                db.execute(f"DELETE FROM {table}")
+            for number, frame in enumerate(frames):
+                _insert(db, number, frame)
+            db.execute("DELETE FROM files WHERE key NOT IN (SELECT key FROM frames)")
+            self._nonce = secrets.token_hex(16)
+            db.execute("UPDATE scene SET nonce = ?", (self._nonce,))
+            self._check(0)
 
     def keep_files(self, frame: StoredFrame) -> None:
         """Equal files are kept once. A copy that has been damaged is replaced."""
@@ -115,7 +129,32 @@ class Archive:
             row = db.execute(f"SELECT name, nonce, ({count}) FROM scene").fetchone()
         if not row:
             raise DamagedSceneError("it has no name")
-        return Header(*row)
+        header = Header(*row)
+        self._nonce = self._nonce or header.nonce
+        if header.nonce != self._nonce:
+            raise BusyError("the scene's frames or cameras were changed during this request")
+        return header
+
+    def verdict(self) -> Verdict:
+        """Whether the scene has metres."""
+        with self.transaction() as db:
+            header = self.header()
+            row = _version(db) > 2 and db.execute("SELECT reason, strays FROM verdict").fetchone()
+            if row:
+                return Verdict(row[0], frozenset(json.loads(row[1])))
+            verdict = _EARLIER_VERDICTS.get(header)
+            if verdict is None:
+                records = compare(np.zeros(0, RECORD), range(header.frames), self._measured)
+                verdict = judge(records, header.frames, self._measured)
+                _EARLIER_VERDICTS.put(header, verdict, 2048 + 64 * len(verdict.strays))
+            return verdict
+
+    def up(self) -> list[float] | None:
+        """The direction away from the ground, in the world's axes."""
+        with self.transaction():
+            some = self._measured(evenly_spaced(range(self.header().frames), UP_FRAMES))
+            verdict = self.verdict()
+        return up_of([verdict.apply(index, frame) for index, frame in some.items()])
 
     def has_grown(self) -> bool:
         """Whether frames were appended after it was stored. Format 1 did not note that."""
@@ -126,38 +165,71 @@ class Archive:
             )
 
     def digests(self) -> list[bytes]:
-        """Of each frame's picture."""
+        """Each frame's `view_key`."""
         with self.transaction() as db:
-            rows = db.execute("SELECT key FROM frames ORDER BY number").fetchall()
-        return [key[:DIGEST_BYTES] for (key,) in rows]
-
-    def nbytes(self) -> int:
-        with self.transaction() as db:
-            query = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
-            return db.execute(query).fetchone()[0]
+            self.header()
+            query = "SELECT key, json_extract(camera, '$.turn') FROM frames ORDER BY number"
+            rows = db.execute(query).fetchall()
+        return [view_key(key, turn or 1) for key, turn in rows]
 
     def sizes(self) -> list[tuple[int, int]]:
         with self.transaction() as db:
             return db.execute("SELECT DISTINCT width, height FROM frames").fetchall()
 
     def frames(self, indices: Iterable[int] | None = None) -> dict[int, StoredFrame]:
-        """Those frames, or all of them, in order."""
+        """Those frames, or all of them, in order, and with no metres where the check says so."""
+        with self.transaction():
+            frames = self.unchecked_frames(indices)
+            if not any(frame.voxels for frame in frames.values()):
+                return frames
+            verdict = self.verdict()
+        return {index: verdict.apply(index, frame) for index, frame in frames.items()}
+
+    def unchecked_frames(self, indices: Iterable[int] | None = None) -> dict[int, StoredFrame]:
         with self.transaction() as db:
             every = range(self.header().frames)
-            wanted = sorted(set(every if indices is None else indices))
+            wanted = sorted(set(every if indices is None else map(int, indices)))
             for index in wanted:
                 if index not in every:
                     raise IndexError(f"there is no frame {index}: the scene has 0 to {every[-1]}")
             cursor = db.cursor()
             cursor.row_factory = sqlite3.Row  # type: ignore[assignment]
+            depths = "LEFT JOIN depths USING (number)" if _version(db) > 2 else ""
             query = (
-                "SELECT * FROM frames JOIN summaries USING (number) "
+                f"SELECT * FROM frames JOIN summaries USING (number) {depths} "
                 "WHERE number IN (SELECT value FROM json_each(?)) ORDER BY number"
             )
             rows = cursor.execute(query, (json.dumps(wanted),)).fetchall()
         if len(rows) != len(wanted):
             raise DamagedSceneError("frames are missing from it")
         return {row["number"]: self._frame(row) for row in rows}
+
+    def _check(self, start: int) -> None:
+        """Compare the frames from `start` on with the earlier ones, and keep the verdict."""
+        with self.transaction(writing=True) as db:
+            row = db.execute("SELECT records FROM verdict").fetchone()
+            count = self.header().frames
+            if not row:
+                start = 0
+                unsummarised = "SELECT number FROM frames EXCEPT SELECT number FROM depths"
+                for (number,) in db.execute(unsummarised).fetchall():  # an earlier format's
+                    coarse = self._measured([number])[number].coarse
+                    db.execute("INSERT INTO depths VALUES (?, ?)", (number, coarse))
+            records = np.frombuffer(row[0] if row else b"", RECORD)
+            records = compare(records, range(start, count), self.unchecked_frames)
+            reason, strays = judge(records, count, self.unchecked_frames)
+            db.execute("DELETE FROM verdict")
+            row = reason, json.dumps(sorted(strays)), records.tobytes()
+            db.execute("INSERT INTO verdict VALUES (?, ?, ?)", row)
+
+    def _measured(self, indices: Iterable[int]) -> dict[int, StoredFrame]:
+        """With the coarse depth that earlier formats lack."""
+        frames = self.unchecked_frames(indices)
+        for index, frame in frames.items():
+            if frame.voxels and not frame.coarse:
+                with suppress(DamagedSceneError):  # it is reported when the frame is used
+                    frames[index] = replace(frame, coarse=frame.read_depth().coarse().tobytes())
+        return frames
 
     def _frame(self, row: sqlite3.Row) -> StoredFrame:
         try:
@@ -175,6 +247,7 @@ class Archive:
             camera=camera,
             picture=partial(self._file, row["number"], key, "picture", key[:DIGEST_BYTES]),
             depth=partial(self._file, row["number"], key, "depth", key[DIGEST_BYTES:]),
+            coarse=dict(row).get("coarse") or b"",
         )
 
     def _file(self, index: int, key: bytes, column: str, digest: bytes) -> bytes:
@@ -183,29 +256,20 @@ class Archive:
         with self.transaction() as db:
             query = f"SELECT CAST({column} AS BLOB) FROM files WHERE key = ?"
             row = db.execute(query, (key,)).fetchone()
+            if not row:
+                self.header()  # which raises if frames were removed meanwhile
         if not row or blake3(row[0] or b"").digest() != digest:
             raise DamagedSceneError(f"frame {index}'s {column} is not what was stored")
         return row[0]
 
-    def _connect(self) -> sqlite3.Connection:
-        """A reader asks to write too, so that it can undo what a crash has left."""
-        assert self.path
-        uri = f"{self.path.absolute().as_uri()}?mode=rw"
-        return sqlite3.connect(uri, self._lock_seconds, uri=True)
 
-    @contextmanager
-    def _explain_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except sqlite3.Error as error:
-            code = getattr(error, "sqlite_errorname", "SQLITE_CORRUPT")  # none: undecodable text
-            if self.path and not self.path.exists():
-                raise UnknownSceneError from None
-            if code.startswith(_BUSY):
-                raise BusyError("another program has locked the scene's file") from None
-            if code.startswith(_DAMAGED):
-                raise DamagedSceneError(f"{error!s:.100}") from None
-            raise OSError(str(error)) from None
+def _insert(db: sqlite3.Connection, number: int, frame: StoredFrame) -> None:
+    camera = frame.camera and json.dumps(frame.camera._asdict())
+    facts = number, *frame.size, frame.source, frame.time, camera, frame.key
+    db.execute("INSERT INTO frames VALUES (?, ?, ?, ?, ?, ?, ?)", facts)
+    db.execute("INSERT INTO summaries VALUES (?, ?, ?)", (number, frame.thumbnail, frame.voxels))
+    if frame.coarse or not frame.voxels:
+        db.execute("INSERT INTO depths VALUES (?, ?)", (number, frame.coarse))
 
 
 def _version(db: sqlite3.Connection) -> int:

@@ -1,22 +1,20 @@
 """A depth image with its camera: from places in the view to places in the world."""
 
 import io
-import math
 from dataclasses import dataclass
-from typing import IO, Self
+from functools import cache
+from typing import Any, Self
 
 import numpy as np
-from numpy.lib import format as npy
-from PIL import Image
 
 from merge3d.capture.cameras import Camera
-from merge3d.errors import InputError
-from merge3d.media.headers import is_deep
+from merge3d.capture.depth_files import open_depth
+from merge3d.capture.lens import pixels_of, rays_of
 
 CLOUD = 72, 96  # rows and columns of points that stand for a view
-MAX_PIXELS = 2**25
-PIXEL_BYTES, HEADER_BYTES = 8, 2**20  # what a depth file may take
+COARSE = 24, 32  # and of the depth image by which views are checked against each other
 FARTHEST = 1e4  # metres
+FIRST_GUESS, REGISTERING_STEPS = 2.0, 3  # metres; each step corrects the last one's parallax
 
 
 @dataclass(frozen=True)
@@ -44,57 +42,65 @@ class Depth:
 
     def at(self, u: np.ndarray, v: np.ndarray) -> np.ndarray:
         """The nearest reading. A blend of two would float between an edge and what is behind it."""
-        column, row = (
-            np.clip((pixel + 0.5) * own / side, 0, own - 1).astype(int)
-            for pixel, own, side in zip((u, v), self.metres.shape[::-1], self.size, strict=True)
-        )
-        return self.metres[row, column]
+        if self.camera.depth_camera:
+            return self._registered(self.camera.depth_camera, u, v)
+        height, width = self.metres.shape
+        column = (u + 0.5) * width / self.size[0]
+        row = (v + 0.5) * height / self.size[1]
+        return self._cell(column, row)
 
     def world(self, u: np.ndarray, v: np.ndarray, z: np.ndarray) -> np.ndarray:
         """[..., 3], in float64, since a map's origin can be far away."""
-        camera, pose = self.camera, np.array(self.camera.pose)
-        local = (u - camera.cx) * z / camera.fx, (v - camera.cy) * z / camera.fy, z
-        return np.stack(np.broadcast_arrays(*local), axis=-1) @ pose[:3, :3].T + pose[:3, 3]
+        x, y = rays_of(self.camera, u, v)
+        pose = np.array(self.camera.pose)
+        local = np.stack(np.broadcast_arrays(x * z, y * z, z), axis=-1)
+        return local @ pose[:3, :3].T + pose[:3, 3]
 
     def cloud(self) -> np.ndarray:
         """World points on an even grid over the upright view, with NaN where unknown."""
-        y, x = np.meshgrid(*((np.arange(n) + 0.5) / n for n in CLOUD), indexing="ij")
-        u, v = self.pixels(x, y)
+        u, v = self.pixels(*_shares(CLOUD))
         return self.world(u, v, self.at(u, v))
 
+    def coarse(self) -> np.ndarray:
+        """A small depth image, as a camera with the same intrinsics and no distortion sees it."""
+        camera, (width, height) = self.camera, self.size
+        across, down = _shares(COARSE)
+        x = (across * width - 0.5 - camera.cx) / camera.fx
+        y = (down * height - 0.5 - camera.cy) / camera.fy
+        u, v = pixels_of(camera, x, y)
+        inside = (u > -0.5) & (u < width) & (v > -0.5) & (v < height)
+        return np.where(inside, self.at(u, v), np.nan).astype("<f2")
 
-def open_depth(file: IO[bytes]) -> Image.Image:
-    """Its header is checked before anything else is read."""
-    nbytes = file.seek(0, io.SEEK_END)
-    file.seek(0)
-    is_array = file.read(6) == npy.MAGIC_PREFIX  # as nerfstudio's captures may have it
-    file.seek(0)
-    if is_array:
-        _check_size(_array_pixels(file), nbytes)
-        file.seek(0)
-        return Image.fromarray(np.load(file).squeeze().astype(np.float32))
-    try:
-        image = Image.open(file, formats=("PNG", "PPM", "TIFF"))
-    except Image.UnidentifiedImageError:
-        raise InputError("it is not a 16-bit PNG") from None
-    if not is_deep(image):
-        raise InputError(f"it must be 16-bit grey, not {image.mode}: this is a picture of depth")
-    _check_size(image.width * image.height, nbytes)
-    return image
+    def _cell(self, column: np.ndarray, row: np.ndarray) -> np.ndarray:
+        height, width = self.metres.shape
+        column = np.clip(np.nan_to_num(column), 0, width - 1).astype(int)
+        row = np.clip(np.nan_to_num(row), 0, height - 1).astype(int)
+        return self.metres[row, column]
+
+    def _registered(self, sensor: dict[str, Any], u: np.ndarray, v: np.ndarray) -> np.ndarray:
+        """Follow each colour pixel's ray to the point at which the other sensor measured it."""
+        x, y = np.broadcast_arrays(*rays_of(self.camera, u, v))
+        offset = np.array(sensor["depth_to_colour"])
+        lens = Camera(**{key: value for key, value in sensor.items() if key in Camera._fields})
+        turn, shift = offset[:3, :3], offset[:3, 3]
+        rays = np.stack([x, y, np.ones_like(x)], axis=-1) @ turn  # in the sensor's axes
+        start = -shift @ turn
+        height, width = self.metres.shape
+        z = np.full(x.shape, FIRST_GUESS)
+        with np.errstate(all="ignore"):
+            for _ in range(REGISTERING_STEPS):
+                guess = np.where(np.isnan(z), FIRST_GUESS, z)
+                right, down, ahead = (start[i] + rays[..., i] * guess for i in range(3))
+                column, row = np.add(pixels_of(lens, right / ahead, down / ahead), 0.5)
+                z = (self._cell(column, row) - start[2]) / rays[..., 2]
+        inside = (column >= 0) & (column < width) & (row >= 0) & (row < height)
+        settled = np.abs(z - guess) < 0.05 * z  # not so where an edge hides it from the sensor
+        return np.where(inside & settled, z, np.nan)
 
 
-def _array_pixels(file: IO[bytes]) -> int:
-    start = io.BytesIO(file.read(HEADER_BYTES))  # a header states its own length, which may be huge
-    first_version = npy.read_magic(start) == (1, 0)
-    read_header = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
-    shape, _, dtype = read_header(start)
-    if dtype.kind not in "fiu" or min(shape, default=0) < 1:
-        raise InputError(f"its array must hold numbers, not {list(shape)} of {dtype.name}")
-    return math.prod(shape)
-
-
-def _check_size(pixels: int, nbytes: int) -> None:
-    if pixels > MAX_PIXELS:
-        raise InputError(f"it is too large; the limit is {MAX_PIXELS:,} pixels")
-    if nbytes > PIXEL_BYTES * pixels + HEADER_BYTES:
-        raise InputError(f"its file is too large for {pixels:,} pixels: {nbytes:,} bytes")
+@cache
+def _shares(shape: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
+    """The centres of a grid's cells, across and down."""
+    rows, columns = shape
+    across, down = np.meshgrid((np.arange(columns) + 0.5) / columns, (np.arange(rows) + 0.5) / rows)
+    return across, down

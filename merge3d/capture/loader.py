@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from merge3d.cache import ByteCache
 from merge3d.capture.archive import Archive
+from merge3d.capture.check import checked_frames
 from merge3d.capture.keyframes import choose, focus_count, keyframe_count
 from merge3d.capture.reader import Files, OpenFile, Reader
 from merge3d.capture.sequence import FrameList, FrameSequence
@@ -34,6 +35,7 @@ class Loaded:
     by_medium: list[int]  # how many frames of the overview each gave
     by_turn: list[int]  # how many further frames each has
     sent: int  # frames in all the media, shown or not
+    fault: str | None = None  # why a shown frame's depth or camera was not used
 
     @property
     def scenes(self) -> list[Scene]:
@@ -73,7 +75,7 @@ class Loader:
         chooses = bool(find and (focus or options.show))
         thinned = [c for c, size, n in zip(captures, sizes, counts, strict=True) if n < size]
         all_shown = all(isinstance(media[capture[0]], Archive) for capture in thinned)
-        is_plain = all(file.depth is None and file.time is None for file in files)
+        is_plain = all(file.camera is None and file.time is None for file in files)
         ready: dict[int, Frame] = {}
         if all_shown and is_plain and not chooses:
             frames = FrameSequence(_parts(media, [[] for _ in files]), lengths)
@@ -91,7 +93,9 @@ class Loader:
         overview = self._overview(frames, dict(zip(map(tuple, captures), counts, strict=True)))
         further = self._further(frames, options, focus, len(overview), find) if find else []
         indices = [*overview, *chain(*further)]
-        ready |= self._reader.at_model_size(frames.get(set(indices) - set(ready)), cancelled)
+        missing = frames.get(set(indices) - set(ready))
+        ready |= self._reader.at_model_size(missing, cancelled)
+        faults = [frame.no_metres for frame in missing.values() if frame.no_metres]
         shown = [ready[index] for index in indices]
         scene, focus_scene = self._scenes(shown, len(overview), options.fit)
         spans = map(range, frames.starts, [*frames.starts[1:], frames.total])
@@ -103,6 +107,7 @@ class Loader:
             by_medium=[sum(index in span for index in overview) for span in spans],
             by_turn=list(map(len, further)),
             sent=frames.total,
+            fault=faults[0] if faults else None,
         )
 
     def keyframes(self, archive: Archive, length: int, count: int) -> list[int]:
@@ -178,7 +183,10 @@ def _parts(
     media: Sequence[Medium], stored: Sequence[Sequence[StoredFrame]]
 ) -> list[Archive | FrameList]:
     pairs = zip(media, _per_medium(media, stored), strict=True)
-    return [m if isinstance(m, Archive) else FrameList(list(chain(*own))) for m, own in pairs]
+    return [
+        medium if isinstance(medium, Archive) else FrameList(checked_frames(list(chain(*own))))
+        for medium, own in pairs
+    ]
 
 
 def _length(files: list[OpenFile]) -> int:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from merge3d.capture.depth import Depth
+from merge3d.capture.gravity import upright_axes
+from merge3d.capture.lens import pixels_of
 from merge3d.errors import InputError
 
 Place = dict[str, list[float]]
@@ -19,7 +21,7 @@ def locate_pixel(depth: Depth, pixel: Sequence[float]) -> Place:
     if np.isnan(z := depth.at(u, v)):
         reach = HOLE * max(depth.size)
         z = _middle(depth.at(*_grid(u - reach, v - reach, u + reach, v + reach)), "at that pixel")
-    return {"point": depth.world(u, v, z).tolist()}
+    return {"point": _point(depth, u, v, z).tolist()}
 
 
 def locate_box(depth: Depth, box: Sequence[float]) -> Place:
@@ -35,8 +37,8 @@ def locate_box(depth: Depth, box: Sequence[float]) -> Place:
     # Whatever is farther from that depth than the box is wide is background, or in front of it.
     reach = z * max(np.abs((high - low) / (depth.camera.fx, depth.camera.fy)))
     points = depth.world(u, v, readings)[np.abs(readings - z) <= reach]
-    point = depth.world(centre[0], centre[1], z)
-    least, most = np.quantile(np.vstack([point, points]), [0.01, 0.99], axis=0)
+    point = _point(depth, centre[0], centre[1], z)
+    least, most = np.nanquantile(np.vstack([point, points]), [0.01, 0.99], axis=0)
     bounds = np.concatenate([(least + most) / 2, most - least, np.zeros(3)])
     return {"point": point.tolist(), "bbox_3d": bounds.tolist()}
 
@@ -47,9 +49,10 @@ def locate_box_3d(depth: Depth, box: Sequence[float]) -> Place:
     A model's distances are guesses, so `surface` is what was measured in the centre's direction.
     """
     camera, pose = depth.camera, np.array(depth.camera.pose)
-    (x, y, z), point = box[:3], pose[:3] @ [*box[:3], 1]
+    x, y, z = upright_axes(camera) @ box[:3]
+    point = pose[:3] @ [x, y, z, 1]
     a, b, c = box[6:] or (0, 0, 0)
-    turn = pose[:3, :3] @ _rotation(2, a) @ _rotation(0, b) @ _rotation(1, c)
+    turn = pose[:3, :3] @ upright_axes(camera) @ _rotation(2, a) @ _rotation(0, b) @ _rotation(1, c)
     tilt = np.arctan2(turn[2, 1], np.hypot(turn[0, 1], turn[1, 1]))
     yaw = np.arctan2(-turn[0, 1], turn[1, 1])
     rest = (_rotation(2, yaw) @ _rotation(0, tilt)).T @ turn  # this holds in gimbal lock too
@@ -58,10 +61,17 @@ def locate_box_3d(depth: Depth, box: Sequence[float]) -> Place:
     if z <= 0:
         return place
     try:
-        pixel = camera.cx + camera.fx * x / z, camera.cy + camera.fy * y / z
+        pixel = list(map(float, pixels_of(camera, x / z, y / z)))
         return place | {"surface": locate_pixel(depth, pixel)["point"]}
     except InputError:
         return place
+
+
+def _point(depth: Depth, u: np.ndarray, v: np.ndarray, z: np.ndarray) -> np.ndarray:
+    point = depth.world(u, v, z)
+    if np.isnan(point).any():
+        raise InputError("that place lies beyond what the lens's model covers")
+    return point
 
 
 def _grid(*corners: np.ndarray) -> list[np.ndarray]:

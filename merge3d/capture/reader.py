@@ -3,6 +3,7 @@
 import io
 from collections.abc import Sequence
 from copy import copy
+from dataclasses import replace
 from itertools import chain
 from typing import IO, NamedTuple, TypeVar
 
@@ -10,9 +11,12 @@ import numpy as np
 
 from merge3d.backbones.layout import Layout
 from merge3d.cache import ByteCache
+from merge3d.capture.cameras import Camera
+from merge3d.capture.gravity import set_upright
+from merge3d.capture.keyframes import thumbnail_of
 from merge3d.capture.sent import SentFile
-from merge3d.capture.stored import DIGEST_BYTES, StoredFrame
-from merge3d.capture.storing import Spool, digest, stored_frame, with_depth
+from merge3d.capture.stored import StoredFrame
+from merge3d.capture.storing import Spool, digest, stored_frame, with_camera, with_depth
 from merge3d.errors import InputError
 from merge3d.media.decoder import Cancelled, Decoder, check_cancelled
 from merge3d.media.files import label
@@ -52,31 +56,66 @@ class Reader:
         self._videos: ByteCache[list[StoredFrame]] = ByteCache(cache_bytes // 2)  # long ones
 
     def to_store(
-        self, files: Files, cancelled: Cancelled = None, prepare: bool = True
+        self,
+        files: Files,
+        cancelled: Cancelled = None,
+        prepare: bool = True,
+        after: Camera | None = None,
     ) -> list[StoredFrame]:
-        """Each file is decoded, and checked with its depth image and camera."""
-        opened = self.open(files, cancelled, long=True, reuse=False)
+        """Each file is decoded with its depth image. `after` is the scene's last camera so far."""
+        opened = self.open(files, cancelled, long=True, reuse=False, after=after)
         all_shown = prepare and sum(len(file.media) for file in opened) <= self.limits.max_frames
         return list(chain(*self.read_stored(opened, all_shown, cancelled)))
 
+    def with_cameras(
+        self, frames: Sequence[StoredFrame], cameras: Sequence[Camera], cancelled: Cancelled
+    ) -> list[StoredFrame]:
+        """Frames that are stored already, under new cameras."""
+
+        def place(pair: tuple[StoredFrame, Camera | None]) -> StoredFrame:
+            frame, camera = pair
+            assert camera
+            check_cancelled(cancelled)
+            if camera.up and camera.turn != frame.turn:
+                name, content = label(0, [frame.source]), io.BytesIO(frame.picture())
+                media = self.decoder.open(content, name, False, cancelled, turn=camera.turn)
+                (seen,) = self.decoder.decode(media, name, lambda seen: seen, cancelled)
+                if media.turn == camera.turn:  # or EXIF says otherwise
+                    frame = replace(frame, size=seen.size, thumbnail=thumbnail_of(seen.image))
+                    return with_camera(frame, camera)
+            return with_camera(frame, camera._replace(turn=frame.turn))
+
+        return self.decoder.map(place, zip(frames, set_upright(cameras, None), strict=True))
+
     def decode(self, frame: StoredFrame, make: Make[T], cancelled: Cancelled = None) -> T:
         name = label(0, [frame.source])
-        media = self.decoder.open(io.BytesIO(frame.picture()), name, False, cancelled)
+        content = io.BytesIO(frame.picture())
+        media = self.decoder.open(content, name, False, cancelled, turn=frame.turn)
         return self.decoder.decode(media, name, make, cancelled)[0]
 
-    def open(self, files: Files, cancelled: Cancelled, long: bool, reuse: bool) -> list[OpenFile]:
+    def open(
+        self,
+        files: Files,
+        cancelled: Cancelled,
+        long: bool,
+        reuse: bool,
+        after: Camera | None = None,
+    ) -> list[OpenFile]:
         """Only headers are read, so the limits hold before the memory is spent."""
         most = self.limits.most_frames
         check_frames(len(files), most)
         names = [file.name for file in files]
         opened, frames, pixels = [], 0, 0
-        for index, file in enumerate(files):
+        cameras = set_upright([file.camera for file in files], after)
+        for index, (file, camera) in enumerate(zip(files, cameras, strict=True)):
             check_cancelled(cancelled)
+            file, turn = replace(file, camera=camera), camera.turn if camera else 1
             name, key = label(index, names), digest(file.picture)
-            known = self.cache.get((key, file.moving)) if reuse else None
+            known = self.cache.get((key, file.moving)) if reuse and not camera else None
             if known and long and self.limits.count_if_long(most, known[-1].time or 0, 1):
                 known = None  # they are too few of a video that may be long
-            media = known or self.decoder.open(file.picture, name, file.moving, cancelled, long)
+            content = file.picture
+            media = known or self.decoder.open(content, name, file.moving, cancelled, long, turn)
             opened.append(OpenFile(file, name, key, media))
             frames += len(media)
             check_frames(frames, most)
@@ -106,11 +145,17 @@ class Reader:
         def read(file: OpenFile) -> list[StoredFrame]:
             def make(seen: Decoded) -> StoredFrame:
                 frame = stored_frame(file.sent, file.digest, seen, spool)
-                if all_shown and not self.cache.get((frame.key, False)):
-                    self._remember(frame.key, False, [self.layout.prepare(seen.image, seen.size)])
+                if camera := file.sent.camera:
+                    assert not isinstance(file.media, list)
+                    frame = replace(frame, camera=camera._replace(turn=file.media.turn))
+                key = frame.view_key
+                if all_shown and not self.cache.get((key, False)):
+                    self._remember(key, False, [self.layout.prepare(seen.image, seen.size)])
                 return frame
 
             assert not isinstance(file.media, list)
+            if len(file.media) > 1 and file.sent.camera:
+                raise InputError(f"depth and cameras go with images, and {file.label} is a video")
             key = file.digest, file.sent.name
             is_long = len(file.media) > self.limits.max_frames
             frames = self._videos.get(key) if is_long else None
@@ -124,9 +169,7 @@ class Reader:
             if not (file.sent.depth and file.sent.camera):
                 return frames
             try:
-                if len(frames) > 1:
-                    raise InputError("depth goes with images, not with a video")
-                return [with_depth(frames[0], file.sent.depth, file.sent.camera, file.media.turn)]
+                return [with_depth(frames[0], file.sent.depth, file.sent.camera.turn > 4)]
             except Exception as error:  # decoders raise almost anything for a damaged file
                 raise InputError(f"the depth of {file.label} cannot be read: {error}") from None
 
@@ -141,7 +184,7 @@ class Reader:
             def prepare(seen: Decoded) -> Frame:
                 return self.layout.prepare(seen.image, stored.size)
 
-            key = stored.key[:DIGEST_BYTES]
+            key = stored.view_key
             known = self.cache.get((key, False))
             if not known:
                 known = [self.decode(stored, prepare, cancelled)]

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
 from merge3d.capture.archive import Archive
-from merge3d.capture.stored import DIGEST_BYTES, StoredFrame
+from merge3d.capture.stored import StoredFrame
 from merge3d.errors import InputError
 
 
@@ -15,7 +15,7 @@ class FrameList:
         self._frames = frames
 
     def digests(self) -> list[bytes]:
-        return [frame.key[:DIGEST_BYTES] for frame in self._frames]
+        return [frame.view_key for frame in self._frames]
 
     def frames(self, indices: Iterable[int]) -> dict[int, StoredFrame]:
         return {index: self._frames[index] for index in sorted(indices)}

@@ -13,16 +13,16 @@ import numpy as np
 from blake3 import blake3
 
 from merge3d.capture.cameras import Camera
-from merge3d.capture.depth import Depth, open_depth
+from merge3d.capture.depth import Depth
+from merge3d.capture.depth_files import open_depth
 from merge3d.capture.keyframes import thumbnail_of, voxels_of
-from merge3d.capture.sent import SentFile
+from merge3d.capture.sent import JPEG_QUALITY, SentFile
 from merge3d.capture.stored import Load, StoredFrame
 from merge3d.errors import InputError
 from merge3d.media.images import Decoded
 
 # A stored picture is read whole. Beside its pixels it may hold much else, such as a short clip.
 PIXEL_BYTES, OTHER_BYTES = 16, 2**26
-JPEG_QUALITY = 92
 
 
 class Spool:
@@ -60,18 +60,38 @@ def stored_frame(
     return StoredFrame(file.name, time, seen.size, key, thumbnail, b"", None, picture)
 
 
-def with_depth(frame: StoredFrame, file: IO[bytes], camera: Camera, turn: int) -> StoredFrame:
-    """Depth and intrinsics go with a photo's stored pixels, unless the depth has been turned."""
-    width, height = open_depth(file).size
-    upright = turn > 4 and (width - height) * np.subtract(*frame.size) > 0
-    camera = camera._replace(turn=1 if upright else turn)
+def with_depth(frame: StoredFrame, file: IO[bytes], by_gravity: bool) -> StoredFrame:
+    """Depth and intrinsics go with a photo's stored pixels, unless the depth has been turned.
+
+    It cannot have been if the frame is turned `by_gravity`, which its pose has shown.
+    """
+    assert frame.camera
+    camera, (width, height) = frame.camera, open_depth(file).size
+    if camera.turn > 4 and not by_gravity and (width - height) * np.subtract(*frame.size) > 0:
+        camera = camera._replace(turn=1)
     depth = Depth.read(_content(file), camera, frame.size)
     stretch = np.log(width / height * depth.size[1] / depth.size[0])
-    if abs(stretch) > np.log(1.5) and not np.isnan(depth.metres).all():
+    is_own_view = camera.depth_camera or camera.no_metres or np.isnan(depth.metres).all()
+    if abs(stretch) > np.log(1.5) and not is_own_view:
         raise InputError(f"at {width}x{height}, it cannot cover the same view as the frame")
-    voxels = voxels_of(depth.cloud()) if camera.pose else b""
     key = frame.key + digest(file)
-    return replace(frame, key=key, voxels=voxels, camera=camera, depth=partial(_content, file))
+    frame = replace(frame, key=key, camera=camera, depth=partial(_content, file))
+    return _summarised(frame, depth)
+
+
+def with_camera(frame: StoredFrame, camera: Camera) -> StoredFrame:
+    """A stored frame that has been placed anew."""
+    frame = replace(frame, camera=camera, voxels=b"", coarse=b"", fault=None)
+    if not frame.has_depth:
+        return frame
+    return _summarised(frame, Depth.read(frame.depth(), camera, frame.size))
+
+
+def _summarised(frame: StoredFrame, depth: Depth) -> StoredFrame:
+    if not depth.camera.pose or depth.camera.no_metres:
+        return frame
+    voxels = voxels_of(depth.cloud())
+    return replace(frame, voxels=voxels, coarse=depth.coarse().tobytes() if voxels else b"")
 
 
 def digest(file: IO[bytes]) -> bytes:

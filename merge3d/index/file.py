@@ -2,7 +2,7 @@
 
 Frame N's record lies at N times the record's size: its picture's digest, its vector and a checksum.
 Servers that write at once write the same places. A record that is torn, or is of an earlier scene
-of that name, counts as missing.
+of that name, counts as missing. One whose frame has been renumbered is moved.
 """
 
 import os
@@ -18,17 +18,24 @@ _NUMBER = struct.Struct("<I")  # the file starts with its records' size, and eac
 
 
 def read_vectors(path: Path | None, digests: Sequence[bytes]) -> list[bytes | None]:
-    found: list[bytes | None] = [None] * len(digests)
-    with suppress(OSError, struct.error):
+    places: dict[int, bytes] = {}
+    vectors: dict[bytes, bytes] = {}
+    with suppress(OSError, struct.error, ValueError):
         content = path.read_bytes() if path else b""
         (size,) = _NUMBER.unpack_from(content)
-        for index, digest in enumerate(digests):
-            start = _NUMBER.size + index * size
+        for index, start in enumerate(range(_NUMBER.size, len(content), max(size, DIGEST_BYTES))):
             record = content[start : start + size]
-            vector = record[DIGEST_BYTES : -_NUMBER.size]
-            if vector and record == _record(digest, vector):
-                found[index] = vector
-    return found
+            digest, vector = record[:DIGEST_BYTES], record[DIGEST_BYTES : -_NUMBER.size]
+            if vector and len(record) == size and record == _record(digest, vector):
+                places[index], vectors[digest] = digest, vector
+    moved = {
+        index: (digest, vectors[digest])
+        for index, digest in enumerate(digests)
+        if digest in vectors and places.get(index) != digest
+    }
+    if path and moved:
+        write_vectors(path, moved)
+    return [vectors.get(digest) for digest in digests]
 
 
 def write_vectors(path: Path, records: dict[int, tuple[bytes, bytes]]) -> None:

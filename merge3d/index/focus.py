@@ -72,7 +72,8 @@ def _pick(scores: Tensor, vectors: Tensor, frames: FrameSequence, count: int) ->
 def _is_one_view(a: StoredFrame, b: StoredFrame, cosine: float) -> bool:
     if cosine > NEAR_COSINE:
         return True
-    if a.camera and a.camera.pose and b.camera and b.camera.pose:
+    is_doubtful = a.no_metres or b.no_metres
+    if a.camera and a.camera.pose and b.camera and b.camera.pose and not is_doubtful:
         first, second = np.array(a.camera.pose), np.array(b.camera.pose)
         apart = math.dist(first[:3, 3], second[:3, 3])
         aligned = first[:3, 2] @ second[:3, 2] > math.cos(math.radians(NEAR_DEGREES))

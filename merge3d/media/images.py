@@ -47,12 +47,18 @@ _NEXT_JPEG = re.compile(rb"\xff\xd9\0*\xff\xd8\xff")
 _TAGS = re.compile(rb"colrnclx\0(.)\0(.)|\0\0\0\x04cICP(.)(.)", re.DOTALL)
 
 
+def pillow_limit(most_pixels: int) -> int:
+    """Pillow refuses twice its `MAX_IMAGE_PIXELS`, and must let the largest JPEG through."""
+    return math.ceil(JPEG_ALLOWANCE * most_pixels / 2)
+
+
 class Picture:
     """An image or animation that has been measured. It holds no decoder, and so no pixels."""
 
-    def __init__(self, file: IO[bytes], count: int) -> None:
+    def __init__(self, file: IO[bytes], count: int, turn: int = 1) -> None:
+        """`turn` holds unless the file has an EXIF orientation, which decoding finds."""
         self._file, image = file, _open(file)
-        self._size, self.turn = image.size, 1  # its EXIF orientation is known once it is decoded
+        self._size, self.turn = image.size, turn
         self.pixels = image.width * image.height  # what one frame costs to decode
         if image.format == "JPEG":
             self.pixels //= 2 if "progressive" in image.info else JPEG_ALLOWANCE
@@ -87,7 +93,9 @@ class Picture:
         return made
 
     def _upright(self, image: Image.Image, tags: Tags | None, time: float | None) -> Decoded:
-        self.turn, profile = orientation(image), image.info.get("icc_profile")
+        if (own := orientation(image)) != 1:
+            self.turn = own
+        profile = image.info.get("icc_profile")
         factor = max(image.size) // DRAFT_SIDE
         if factor > 1 and (profile or tags) and not (is_deep(image) or image.mode in ("1", "P")):
             image = image.reduce(factor)  # colour management is slow
@@ -97,7 +105,7 @@ class Picture:
 
 
 def _open(file: IO[bytes]) -> Image.Image:
-    """Read the header only. `Image.open` would refuse a 200-megapixel JPEG as a bomb."""
+    """Read the header only. A JPEG is opened as one, whatever further images it holds."""
     file.seek(0)
     if file.read(3) != b"\xff\xd8\xff":
         return Image.open(file, formats=FORMATS[1:])

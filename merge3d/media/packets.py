@@ -31,7 +31,7 @@ def list_packets(
             time, cut = packet.dts if packet.pts is None else packet.pts, packet.is_corrupt
             if time is not None and packet.time_base:
                 end = max(end, float((time + (packet.duration or 0)) * packet.time_base))
-            if packet.stream.index == stream.index:
+            if packet.stream_index == stream.index:
                 packets.append(Packet(time, packet.is_keyframe, packet.is_discard))
     except av.FFmpegError:
         if file.read(1):  # at the very end, it is only a recording that was stopped

@@ -49,7 +49,7 @@ class Video:
         self._file, self._format = file, "mjpeg" if jpegs else None
         self._limit = {"max_pixels": str(max_pixels)}  # a stream can change size midway
         with self._open() as (container, stream):
-            self.pixels, self.turn = stream.width * stream.height, 1
+            self.pixels, self.turn = _pixels(stream), 1
             self._packets = packets = list_packets(container, stream, file, check)
             # PyAV 18 frees side data twice if it has a name, as a PNG's colour profile does.
             self._has_notes = "png" not in stream.codec_context.name
@@ -117,16 +117,14 @@ class Video:
     def _open(self) -> Iterator[tuple[InputContainer, av.VideoStream]]:
         self._file.seek(0)
         allowed = {"format_whitelist": self._format or _CONTAINERS, "protocol_whitelist": "none"}
-        with av.open(
-            self._file, "r", self._format, self._limit, allowed, metadata_errors="replace"
-        ) as container:
+        with av.open(self._file, "r", self._format, self._limit, allowed) as container:
             cover = Disposition.attached_pic
             tracks = [track for track in container.streams.video if cover not in track.disposition]
             if not tracks:
                 raise InputError("it has no video track")
             if not (tracks := [track for track in tracks if track.codec_context]):
                 raise InputError("its video codec is not supported")
-            yield container, max(tracks, key=lambda track: track.width * track.height)
+            yield container, max(tracks, key=_pixels)
 
     def _frames(
         self,
@@ -179,6 +177,10 @@ class Video:
                 image, a, b = ImageOps.mirror(image), -a, -b
             image = image.rotate(round(math.degrees(math.atan2(-b, a))), expand=True)
         return Decoded(image, (round(image.width / scale), round(image.height / scale)), time)
+
+
+def _pixels(stream: av.VideoStream) -> int:
+    return stream.codec_context.width * stream.codec_context.height
 
 
 def _sample(times: Sequence[int], count: int) -> list[int]:

@@ -7,7 +7,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from pathlib import Path
 
@@ -29,6 +29,7 @@ class SceneSummary:
     header: Header
     sizes: list[tuple[int, int]]  # of the frames that the model sees by default
     added: int = 0  # frames, by the write that this describes
+    reason: str | None = None  # why it has no metres after that write
 
 
 def id_of(name: str) -> str:
@@ -76,13 +77,33 @@ class SceneStore:
         summary = self._write(id_of(scene), archive, frames, key, only_new)
         if not archive.path:
             with self._cache_lock:
-                if self.cache.get(scene) is not archive:  # it was deleted or evicted meanwhile
+                if not self.cache.get(scene):  # it was deleted or evicted meanwhile
                     raise UnknownSceneError
                 self.cache.put(scene, archive, archive.nbytes())
         return summary
 
+    def edit(
+        self,
+        archive: Archive,
+        kept: Callable[[], Sequence[StoredFrame]],
+        key: str | None = None,
+        request: str = "",
+    ) -> None:
+        """`kept` gives the scene's frames as they are to be, while no other write can run."""
+        digest = sha256(request.encode()).digest()
+        with archive.transaction(writing=True):
+            archive.header()  # which refuses a later format
+            if _receipt(archive, key, digest):
+                return
+            if not (frames := kept()):
+                raise InputError("a scene needs at least one frame: delete the scene instead")
+            archive.rewrite(frames)
+            if key:
+                archive.keep_receipt(key, Receipt(digest, 0))
+
     def get(self, scene: str) -> Archive:
-        return self.cache.get(scene) or Archive(self.folder.find(id_of(scene)))
+        in_memory = self.cache.get(scene)
+        return in_memory.fresh() if in_memory else Archive(self.folder.find(id_of(scene)))
 
     def delete(self, scene: str) -> None:
         with self._cache_lock:
@@ -112,7 +133,7 @@ class SceneStore:
         summary = self._write(scene_id, archive, frames, key)
         with self._cache_lock:
             if earlier := self.cache.get(scene_id):
-                return self._write(scene_id, earlier, frames, key)  # which finds its receipt
+                return self._write(scene_id, earlier.fresh(), frames, key)  # which has a receipt
             self.cache.put(scene_id, archive, archive.nbytes())
         return summary
 
@@ -142,14 +163,11 @@ class SceneStore:
         key: str | None,
         only_new: bool = False,
     ) -> SceneSummary:
-        request = sha256(repr([(f.key, f.camera, f.time) for f in frames]).encode()).digest()
+        request = sha256(repr([(f.key, _numbers(f), f.time) for f in frames]).encode()).digest()
         with archive.transaction(writing=True):
             count = archive.header().frames
-            receipt = archive.receipt(key) if key else None
-            if receipt:
-                if receipt.request != request:
-                    raise KeyReusedError("this Idempotency-Key has been used for other frames")
-                return self._summary(scene_id, archive, receipt.added)
+            if receipt := _receipt(archive, key, request):
+                return self._written(scene_id, archive, receipt.added)
             if only_new:
                 frames = _new_frames(archive, frames)
             total, most = count + len(frames), self._settings.most_frames
@@ -159,7 +177,11 @@ class SceneStore:
             archive.append(frames, self._size_check(archive))
             if archive.path and frames:  # other writes may have taken room meanwhile
                 self._size_check(archive)(archive.nbytes())
-            return self._summary(scene_id, archive, len(frames))
+            return self._written(scene_id, archive, len(frames))
+
+    def _written(self, scene_id: str, archive: Archive, added: int) -> SceneSummary:
+        summary = self._summary(scene_id, archive)
+        return replace(summary, added=added, reason=archive.verdict().reason)
 
     def _size_check(self, archive: Archive) -> Callable[[int], None]:
         room = self.folder.room_for(archive.path) if archive.path else self.cache.capacity
@@ -172,7 +194,7 @@ class SceneStore:
 
         return check
 
-    def _summary(self, scene_id: str, archive: Archive, added: int = 0) -> SceneSummary:
+    def _summary(self, scene_id: str, archive: Archive) -> SceneSummary:
         """Keyframes are chosen only if their sizes differ, so that appending is quick."""
         with archive.transaction():
             header, sizes = archive.header(), archive.sizes()
@@ -180,15 +202,23 @@ class SceneStore:
             focus = focus_count([header.frames], options, most)
             count = keyframe_count(header.frames, options, focus, most)
             if len(sizes) == 1:
-                return SceneSummary(scene_id, header, sizes * count, added)
+                return SceneSummary(scene_id, header, sizes * count)
             frames = archive.frames()
         chosen = choose(list(frames.values()), count)
-        return SceneSummary(scene_id, header, [frames[index].size for index in chosen], added)
+        return SceneSummary(scene_id, header, [frames[index].size for index in chosen])
+
+
+def _receipt(archive: Archive, key: str | None, request: bytes) -> Receipt | None:
+    """Of this write, if it has been done before."""
+    receipt = archive.receipt(key) if key else None
+    if receipt and receipt.request != request:
+        raise KeyReusedError("this Idempotency-Key has been used for other frames")
+    return receipt
 
 
 def _new_frames(archive: Archive, frames: Sequence[StoredFrame]) -> list[StoredFrame]:
     """Those that the scene lacks. A view that is sent three times and stored twice is new once."""
-    stored = archive.frames().values()
+    stored = archive.unchecked_frames().values()
     unmatched = Counter(map(_identity, stored))
     stored_keys = {frame.key for frame in stored}
     new = []
@@ -206,11 +236,16 @@ def _new_frames(archive: Archive, frames: Sequence[StoredFrame]) -> list[StoredF
         if (frame.source, frame.key[:DIGEST_BYTES]) in left:
             raise ConflictError(
                 f"the scene has {frame.source:.100} already, with another depth or camera: "
-                "to change those, delete the scene and store it again"
+                "set its cameras, or delete the scene and store it again"
             )
     return new
 
 
 def _identity(frame: StoredFrame) -> tuple[bytes, str]:
     """A depth image and a camera count only where they measure something."""
-    return (frame.key, repr(frame.camera)) if frame.voxels else (frame.key[:DIGEST_BYTES], "")
+    return (frame.key, _numbers(frame)) if frame.voxels else (frame.key[:DIGEST_BYTES], "")
+
+
+def _numbers(frame: StoredFrame) -> str:
+    """Its camera, without what the server has inferred."""
+    return repr(frame.camera and frame.camera._replace(turn=1, up=None))

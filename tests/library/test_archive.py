@@ -12,6 +12,7 @@ import pytest
 
 from merge3d.capture.archive import VERSION, Archive, Receipt
 from merge3d.capture.keyframes import choose
+from merge3d.capture.storing import with_camera
 from merge3d.errors import DamagedSceneError, InputError
 from merge3d_server.settings import Settings
 from merge3d_server.store import SceneStore
@@ -68,10 +69,18 @@ def test_every_format_opens_whole(tmp_path, version):
     assert shots[1].camera.pose is None and frames[1][2] and len(choose(shots, 3)) == 3
 
 
-def test_format_1_gains_receipts_and_loses_nothing(copy):
-    before = contents(copy)
+@pytest.mark.parametrize("version", range(1, VERSION))
+def test_an_earlier_format_is_checked_and_loses_nothing_when_it_is_written_to(tmp_path, version):
+    copy = Path(shutil.copy(STORED / f"scene-{version}.sqlite", tmp_path))
+    header, before = contents(copy)
+    assert Archive(copy).verdict().reason is None
     Archive(copy).keep_receipt("key", Receipt(b"request", 3))
-    assert (contents(copy), Archive(copy).receipt("key")) == (before, (b"request", 3))
+    assert (contents(copy), Archive(copy).receipt("key")) == ((header, before), (b"request", 3))
+    first = before[0][0]
+    Archive(copy).append([with_camera(first, first.camera.resized(2, 2))], lambda nbytes: None)
+    assert "another size" in Archive(copy).verdict().reason  # so the old frame was compared
+    Archive(copy).rewrite(list(Archive(copy).unchecked_frames(range(4)).values()))
+    assert contents(copy)[1] == before
 
 
 @pytest.mark.parametrize("fault", ["kill", "full"])

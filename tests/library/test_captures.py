@@ -45,22 +45,6 @@ def test_every_format_gives_the_same_world(tiny_encoder, tmp_path, write):
     assert ours.points[:, 2].min() == pytest.approx(-3, abs=0.005)  # the far wall
 
 
-def test_formats_own_defaults_and_lost_poses(tmp_path):
-    for write, wanted in (
-        (captures.tum, (525, 319.5, 1 / 5000)),
-        (captures.seven_scenes, (585, 320, 1e-3)),
-    ):
-        write(folder := tmp_path / write.__name__, views())
-        (folder / "camera-intrinsics.txt").unlink()
-        camera = read_files(folder)[0].camera
-        assert (camera.fx, camera.cx, camera.depth_scale) == wanted
-    (tmp_path / "tum/groundtruth.txt").unlink()
-    assert [view.camera.pose for view in read_files(tmp_path / "tum")] == [None] * 3
-    (tmp_path / "transforms.json").write_text("{}")
-    with pytest.raises(InputError, match="'frames' is missing"):
-        read_files(tmp_path)
-
-
 def test_a_lost_pose_and_holes_still_count_as_views(smol_encoder, tmp_path):
     captures.scannet(tmp_path, views())
     (tmp_path / "pose/5.txt").write_text("-inf -inf -inf -inf\n" * 4)

@@ -199,7 +199,7 @@ def test_a_folder_says_what_it_skips(tmp_path):
     VIEWS[0].save(folder / "3.depth.jpg")
     with pytest.warns(InputWarning) as told:
         assert [path.name for path in scene_files(folder)] == [f"{i}.color.jpg" for i in range(4)]
-    assert "4.dng" in str(told[0].message) and "depth: 0.depth.png" in str(told[1].message)
+    assert "4.dng" in str(told[0].message) and "masks: 0.depth.png" in str(told[1].message)
     for path in folder.glob("*.[jd][pn]g"):
         path.unlink()
     assert len(scene_files(folder)) == 4  # thermal frames

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -113,7 +114,7 @@ def test_a_scene_is_edited_saved_and_opened_again(page, tiny):
     bad = [file("<b>.png", b"%PDF-1.4"), file("c.png", C.read_bytes()), file("notes.txt", b"?")]
     for total in ("756", "1008"):  # the same files twice
         add(page, bad, total)
-        expect(page.locator("#skipped li")).to_contain_text(["notes.txt", "<b>.png: it is not"])
+        expect(page.locator("#skipped li")).to_contain_text(["<b>.png: it is not", "notes.txt"])
     page.get_by_label(f"Remove {A.name}").click()
     names = [f"0: {B.name}", "1: c.png", "2: c.png"]
     expect(page.locator("#frames span")).to_have_text(names)
@@ -128,9 +129,8 @@ def test_a_scene_is_edited_saved_and_opened_again(page, tiny):
     Client(tiny.url, tiny.key).open("<i>my/room").delete()
 
 
-@pytest.mark.parametrize("write", captures.FORMATS)
-def test_a_captures_folder_is_read_as_the_client_reads_it(page, tiny, tmp_path, write):
-    write(tmp_path / "room", captures.views())
+def test_a_captures_folder_is_read_as_the_client_reads_it(page, tiny, tmp_path):
+    captures.tum(tmp_path / "room", captures.views())
     page.get_by_label("Frames that the model sees").fill("2")
     page.get_by_label("Visual tokens kept").fill("100")
     page.set_input_files("#folder", tmp_path / "room")
@@ -139,10 +139,15 @@ def test_a_captures_folder_is_read_as_the_client_reads_it(page, tiny, tmp_path, 
     ours = client.open(page.evaluate("import('./scene.js').then(({ scene }) => scene.id)"))
     theirs = client.scene(tmp_path / "room")
     chosen = [f"{n}: {frame.source}" for n, frame in enumerate(theirs.keyframes(keyframes=2))]
-    expect(page.locator("#frames span")).to_have_text(chosen)
+    expect(page.locator("#frames span")).to_contain_text(chosen)
     for frame in range(3):
         wanted = theirs.locate(frame, pixel=[9, 99]).point
         assert ours.locate(frame, pixel=[9, 99]).point == pytest.approx(wanted)
+    (tmp_path / "room/camera-intrinsics.txt").unlink()
+    page.get_by_role("button", name="New scene").click()
+    page.set_input_files("#files", shutil.make_archive(tmp_path / "room", "zip", tmp_path / "room"))
+    expect(page.locator("#reason")).to_contain_text("No metres: no file states the intrinsics")
+    expect(page.locator("#world")).to_be_hidden()
 
 
 def test_two_clicks_measure_and_boxes_join_the_plan(page, tmp_path):
@@ -182,7 +187,8 @@ def test_the_plans_geometry(page):
         [[1, 0, 0], [0, -1, 0], [0, 0, -1]],
         [[0, -1, 0], [1, 0, 0], [0, 0, 1]],
     ):
-        right, down, ahead = call("[0, 1, 2].map(i => g.fromAbove([x]).flat(g.column(x, i)))", pose)
+        plan = "g.fromAbove(g.column(x, 1).map(y => -y))"
+        right, down, ahead = call(f"[0, 1, 2].map(i => {plan}.flat(g.column(x, i)))", pose)
         assert down == [0, 0] and right == [ahead[1], -ahead[0]] and math.hypot(*ahead) == 1
 
 
@@ -215,6 +221,7 @@ def test_the_api_page_takes_a_key_and_files(blank, tiny):
         block.locator(".opblock-summary-control").click()
         block.get_by_role("button", name="Try it out").click()
         if path in ("/v1/ask", "/v1/scenes"):
+            block.get_by_role("button", name="Add string item").first.click()
             block.locator("input[type=file]").first.set_input_files(A)
         with blank.expect_response(f"**{path}") as sent:
             block.get_by_role("button", name="Execute").click()

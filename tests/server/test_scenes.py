@@ -73,7 +73,7 @@ def room(tmp_path):
 
 def test_depth_and_poses_steer_the_merge_on_every_route(tiny, tiny_encoder, tmp_path):
     captures.native(tmp_path, views())
-    moved = [*views()[:2], views()[2]._replace(pose=views()[0].pose)]
+    moved = [*views()[:2], views()[2]._replace(depth=0 * views()[2].depth)]
     ids = [post_capture(tiny, "/v1/scenes", shots).json()["id"] for shots in (views(), moved)]
     ids.append(store(tiny, *(encode(shot.image) for shot in views()))["id"])
     plans = [tiny.http.get(f"/v1/scenes/{i}/merge?retention=0.1").json()["assignment"] for i in ids]
@@ -95,7 +95,7 @@ def test_a_bad_capture_names_its_frame(tiny):
             (views()[:2], [depth, A.read_bytes()], ["frame 2 of 2", "16-bit"]),
             (views()[:2], [depth, depth[:200]], ["frame 2 of 2", "truncated"]),
             ([views()[0], bent], None, ["frame 2 of 2", "rigid"]),
-            (views(), [], ["go together"]),
+            (views(), [depth], ["depths has 1 entries"]),
         ]:
             assert_error(post_capture(tiny, route, shots, depths, **fields), 400, *words)
         assert_error(post_capture(tiny, route, views(), cameras="{", **fields), 400, "JSON")

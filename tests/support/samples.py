@@ -40,8 +40,9 @@ def video(
     file = io.BytesIO()
     with av.open(file, "w", format=format) as container:
         stream: Any = container.add_stream(codec, rate=25, options={"g": "12", **options})
-        stream.width, stream.height = images[0].size
-        stream.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
+        codec_context = stream.codec_context
+        codec_context.width, codec_context.height = images[0].size
+        codec_context.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
         if rotation:
             stream.set_display_rotation(rotation)
         for time, image in zip(times or range(len(images)), images, strict=True):

@@ -57,9 +57,11 @@ def clip(frames, kind="mp4", codec="libx264", *, x264="", times=None, keep=None,
     with av.open(file, "w", kind) as container:
         options = {"x264-params": x264} if x264 else {}
         stream = container.add_stream(codec, RATE, options)
-        stream.width, stream.height, stream.pix_fmt = frames[0].width, frames[0].height, "yuv420p"
+        context = stream.codec_context
+        context.width, context.height = frames[0].width, frames[0].height
+        context.pix_fmt = "yuv420p"
         if codec != "libx264":
-            stream.bit_rate = 1_000_000
+            context.bit_rate = 1_000_000
         if setup:
             setup(stream)
         container.start_encoding()
@@ -107,7 +109,11 @@ def hlg_clip(frames):
         return frame
 
     tags = {"color_primaries": 9, "color_trc": 18, "colorspace": 9}  # BT.2020 with HLG
-    setup = codec_with(pix_fmt="yuv420p10le", options={"x265-params": "log-level=none"}, **tags)
+    setup = codec_with(
+        pix_fmt="yuv420p10le",
+        options={"x265-params": "log-level=none"},
+        **tags,
+    )
     return clip([encode(frame) for frame in frames], "mov", "libx265", setup=setup)
 
 

@@ -183,11 +183,13 @@ def _source(client: Client, folder: Path, name: str) -> _Source:
             raise InputError(f"the server has no {name}") from None
         return _Source(scene, scene.revision, scene.frames > 1)
     views = read_files(folder / name)
-    is_video = views[0].picture.suffix.lower() not in IMAGE_SUFFIXES
-    return _Source(client.scene(views), _stamps(views), len(views) > 1 or is_video)
+    is_video = Path(views[0].name).suffix.lower() not in IMAGE_SUFFIXES
+    return _Source(client.scene(views), _stamps(folder / name, views), len(views) > 1 or is_video)
 
 
-def _stamps(views: list[SentFile[Path]]) -> list[Any]:
+def _stamps(source: Path, views: list[SentFile[Path]]) -> list[Any]:
+    """What changes with a scene. The files that come out of a zip or a recording are always new."""
     files = [path for view in views for path in (view.picture, view.depth) if path]
+    files = [path for path in files if not path.name.isdecimal()] or [source]
     stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     return [stamps, [view.camera for view in views]]

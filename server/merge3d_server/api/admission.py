@@ -16,8 +16,9 @@ from merge3d_server.api.body import Inflater, JsonBody
 from merge3d_server.api.errors import error_response, explain
 from merge3d_server.settings import MB, Settings
 
-ENCODING_PATHS = re.compile(r"/v1/scenes/[^/]+/(merge|merge\.png|search)")  # GETs that take a place
-FORM_PATHS = re.compile(r"/v1/(ask|scenes|scenes/[^/]+/frames)/?")
+# GETs that take a place, as every POST and PUT does
+ENCODING_PATHS = re.compile(r"/v1/scenes/[^/]+/(merge|merge\.png|search|export)")
+FORM_PATHS = re.compile(r"/v1/(ask|scenes|scenes/[^/]+/(frames|cameras))/?")
 BUSY = "the server is at its limit of {}; try again shortly"
 LONG_TEXT_BYTES = MB // 16  # parsing and tokenising so much JSON leaves megabytes of freed memory
 SLOWEST_UPLOAD = 1024  # bytes a second
@@ -33,7 +34,7 @@ class Admission:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         path = route_path(scope)
-        if scope["method"] != "POST" and not ENCODING_PATHS.fullmatch(path):
+        if scope["method"] not in ("POST", "PUT") and not ENCODING_PATHS.fullmatch(path):
             return await self._app(scope, receive, send)
         multipart = "multipart/" in Headers(scope=scope).get("content-type", "").lower()
         try:

@@ -17,9 +17,10 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from merge3d.errors import InputError
+from merge3d.media.images import pillow_limit
 from merge3d_server import MODE
 from merge3d_server.adapters.api import AuthenticationMiddleware, api_keys
-from merge3d_server.api import chat, docs, locate, merges, models, scenes
+from merge3d_server.api import chat, docs, edits, locate, merges, models, scenes
 from merge3d_server.api.access import PLAYGROUND, AccessCheck
 from merge3d_server.api.admission import Admission
 from merge3d_server.api.errors import STATUSES, error_response, explain
@@ -51,7 +52,7 @@ class Endpoints:
         # vLLM adds its own handlers after this call, and builds the stack before `init_state`.
         app.build_middleware_stack = partial(_guarded_stack, app)  # type: ignore[method-assign]
         app.router.routes[:] = [r for r in app.routes if getattr(r, "path", "") in KEPT_ROUTES]
-        for module in (chat, scenes, merges, locate, models):
+        for module in (chat, scenes, edits, merges, locate, models):
             app.include_router(module.router)
         app.openapi = partial(docs.schema, app)  # type: ignore[method-assign]
         app.add_route("/docs", docs.page)
@@ -62,7 +63,7 @@ class Endpoints:
     async def init_state(self, engine_client: Any, state: Any, args: Namespace) -> None:
         torch.set_num_threads(1)  # frames are resized side by side, one thread each
         state.services = services = Services(state, args)
-        Image.MAX_IMAGE_PIXELS = services.settings.max_frame_pixels
+        Image.MAX_IMAGE_PIXELS = pillow_limit(services.settings.max_frame_pixels)
         for handle in services.encoders.handles:
             await asyncio.wrap_future(handle.ready)
         supervise(self._app, args.shutdown_timeout, services.settings.hang_seconds)

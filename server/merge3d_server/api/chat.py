@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, File, Request, Response
@@ -13,8 +14,9 @@ from merge3d.options import Options
 from merge3d_server.adapters import api as vllm
 from merge3d_server.api.errors import ERRORS, fail_fast
 from merge3d_server.api.fields import check_fields
-from merge3d_server.api.forms import CaptureForm, FormRoute
+from merge3d_server.api.forms import CaptureForm
 from merge3d_server.api.services import Services
+from merge3d_server.api.uploads import FormRoute
 from merge3d_server.metrics import report
 from merge3d_server.prompting.builder import ScenePrompt
 from merge3d_server.prompting.media import STORED
@@ -87,7 +89,8 @@ async def ask(form: Annotated[AskForm, File()], raw_request: Request) -> Respons
         temperature=form.temperature,
         merge3d=Options.parse(form.only(await raw_request.form())),
     )
-    upload = await asyncio.to_thread(form.files)
+    app: Services = raw_request.app.state.services
+    upload = await app.media.run(partial(form.files, app.settings))
     return await _answer(vllm.create_chat_completion, request, raw_request, upload)
 
 

@@ -51,7 +51,7 @@ def schema(app: FastAPI) -> dict[str, Any]:
     for name in ("AskForm", "StoreForm", "AppendForm"):
         fields = made["components"]["schemas"][name]["properties"]
         for field, facts in fields.items():
-            if field in ("frames", "depths"):
+            if field in ("frames", "depths", "capture"):
                 facts["items"] = {"type": "string", "format": "binary"}
             elif field == "cameras":
                 fields[field] = {"type": "string", "format": "binary"}

@@ -85,7 +85,7 @@ ERRORS: dict[Any, dict[str, Any]] = {
         403: "The request comes from a page of another origin, or names another host.",
         404: "Unknown model or scene.",
         408: "The upload stalled.",
-        409: "A scene has that name, or that frame with another camera, already.",
+        409: "A scene has that name, or that frame with another camera, or has grown meanwhile.",
         413: "The body is over the limit.",
         503: "Too much waiting work, a locked scene, or an encoder's fault. See Retry-After.",
         507: "The disk or the quota is full, or a scene's file is damaged.",

@@ -22,8 +22,8 @@ from merge3d.options import Options
 from merge3d_server.adapters.api import with_cancellation
 from merge3d_server.api import schemas
 from merge3d_server.api.errors import ERRORS, STATUSES
-from merge3d_server.api.forms import FormRoute
 from merge3d_server.api.services import App
+from merge3d_server.api.uploads import FormRoute
 from merge3d_server.prompting.media import STORED
 from merge3d_server.prompting.urls import MediaUrl
 from merge3d_server.store import SceneSummary, check_name, id_of
@@ -43,20 +43,21 @@ IdempotencyKey = Annotated[
 ]
 
 
-@router.post("", response_model=schemas.StoredScene)
+@router.post("", response_model=schemas.NewScene)
 @with_cancellation
 async def store(
     form: Annotated[schemas.StoreForm, File()],
     raw_request: Request,
     app: App,
     idempotency_key: IdempotencyKey = None,
-) -> schemas.StoredScene:
+) -> schemas.NewScene:
     """With no name, the scene stays in memory until it is deleted, evicted or the server stops."""
+    notes: list[str] = []
 
     def work(cancelled: threading.Event) -> SceneSummary:
         if form.name is not None:
             check_name(form.name)
-        frames = app.reader.to_store(form.files(), cancelled)
+        frames = app.reader.to_store(form.files(app.settings, cancelled, notes.append), cancelled)
         return app.store.add(form.name, frames, idempotency_key)
 
     summary, options = await app.media.run(work), app.options({})
@@ -66,7 +67,7 @@ async def store(
         with suppress(*STATUSES):  # it is stored, whatever has become of it since
             loaded = await app.media.load([MediaUrl(STORED + summary.id)], options)
             _preparing[summary.id] = app.encoders.prepare(loaded.scene, options)
-    return _stored(app, summary)
+    return schemas.NewScene(**dict(_stored(app, summary)), notes=notes)
 
 
 @router.post("/{scene_id}/frames", response_model=schemas.GrownScene)
@@ -81,12 +82,16 @@ async def append(
     """Add frames at the scene's end: all of them, or none."""
 
     def work(cancelled: threading.Event) -> schemas.GrownScene:
-        app.store.get(scene_id)  # an unknown scene is refused before any frame is decoded
-        frames = app.reader.to_store(form.files(), cancelled)
+        archive = app.store.get(scene_id)  # an unknown scene is refused before any decoding
+        with archive.transaction():
+            (last,) = archive.unchecked_frames([archive.header().frames - 1]).values()
+        notes: list[str] = []
+        files = form.files(app.settings, cancelled, notes.append)
+        frames = app.reader.to_store(files, cancelled, after=last.camera)
         summary = app.store.append(scene_id, frames, idempotency_key, form.only_new)
         skipped = len(frames) - summary.added
-        stored = dict(_stored(app, summary))
-        return schemas.GrownScene(**stored, added=summary.added, skipped=skipped)
+        stored = dict(_stored(app, summary)) | _metres(summary.reason)
+        return schemas.GrownScene(**stored, notes=notes, added=summary.added, skipped=skipped)
 
     grown = await app.media.run(work)
     app.preparer.start(scene_id)
@@ -115,7 +120,7 @@ async def show(
 ) -> schemas.SceneWithKeyframes:
     """The scene, and the frames that a request with these options shows the model."""
     options = app.options(query.only(request.query_params))
-    described = await app.media.run(lambda cancelled: _describe(app, scene_id, options))
+    described = await app.media.run(lambda cancelled: describe(app, scene_id, options))
     app.preparer.notice(scene_id, unfinished=bool(app.index) and not described.indexed)
     return described
 
@@ -192,7 +197,7 @@ def stored_frames(
         raise HTTPException(status, str(error)) from None
 
 
-def _describe(app: App, scene_id: str, options: Options) -> schemas.SceneWithKeyframes:
+def describe(app: App, scene_id: str, options: Options) -> schemas.SceneWithKeyframes:
     archive, most = app.store.get(scene_id), app.settings.max_frames
     header = archive.header()
     focus = focus_count([header.frames], options, most)
@@ -200,8 +205,12 @@ def _describe(app: App, scene_id: str, options: Options) -> schemas.SceneWithKey
     shown = archive.frames(app.loader.keyframes(archive, header.frames, count))
     indexed = min(app.index.count(archive), header.frames) if app.index else 0
     summary = SceneSummary(scene_id, header, [frame.size for frame in shown.values()])
+    verdict = archive.verdict()
     return schemas.SceneWithKeyframes(
         **dict(_stored(app, summary)),
+        **_metres(verdict.reason),
+        strays=sorted(verdict.strays),
+        up=archive.up(),
         indexed=indexed == header.frames,
         indexed_frames=indexed,
         focus=focus,
@@ -214,6 +223,10 @@ def _stored(app: App, summary: SceneSummary) -> schemas.StoredScene:
     name, _, frames = summary.header
     tokens = app.layout.tokens(summary.sizes)
     return schemas.StoredScene(id=summary.id, name=name, frames=frames, visual_tokens=tokens)
+
+
+def _metres(reason: str | None) -> dict[str, Any]:
+    return {"metres": reason is None, "reason": reason}
 
 
 def _facts(index: int, frame: StoredFrame) -> schemas.FrameFacts:

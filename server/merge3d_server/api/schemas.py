@@ -22,7 +22,18 @@ class StoredScene(BaseModel):
     visual_tokens: int = Field(description="Of the keyframes, before merging.")
 
 
-class GrownScene(StoredScene):
+class NewScene(StoredScene):
+    notes: list[str] = Field(
+        default=[], exclude_if=lambda notes: not notes, description="What a capture left out."
+    )
+
+
+class Metres(BaseModel):
+    metres: bool = Field(description="Whether it has depth and poses that passed the check.")
+    reason: str | None = Field(default=None, description="Why it has no metres.")
+
+
+class GrownScene(Metres, NewScene):
     added: int = Field(description="How many frames this request added.")
     skipped: int = Field(description="With `only_new`: how many the scene had already.")
 
@@ -33,11 +44,15 @@ class ShownFrame(BaseModel):
     time: float | None = Field(description="Seconds into a video, or as they were given.")
 
 
-class SceneWithKeyframes(StoredScene):
+class SceneWithKeyframes(Metres, StoredScene):
+    strays: list[int] = Field(
+        description="Frames with no metres, since they disagree with the rest."
+    )
+    up: list[float] | None = Field(description="Away from the ground, in the world's axes.")
     indexed: bool = Field(description="True once a search waits for nothing.")
     indexed_frames: int
     focus: int = Field(description="How many further frames a question chooses.")
-    revision: str = Field(description="Changes whenever the scene grows or is replaced.")
+    revision: str = Field(description="Changes whenever the scene does.")
     keyframes: list[ShownFrame] = Field(description="In the order that the model sees them.")
 
 

@@ -2,7 +2,7 @@
 import { call } from "./api.js";
 import { $, element, guarded } from "./page.js";
 import { showFrame } from "./plan.js";
-import { scene, viewOf } from "./scene.js";
+import { scene } from "./scene.js";
 
 // Thumbnails need the key, so they are fetched, and only once they scroll into view.
 const watcher = new IntersectionObserver(async (entries) => {
@@ -20,7 +20,7 @@ export function drawFrames(keyframes, onRemove) {
   $("every").hidden = keyframes.length === scene.frames.length;
   const listed = scene.frames.filter(({ index }) => $("all").checked || keyframes.includes(index));
   $("frames").replaceChildren(...listed.map(({ index, source, time }) => {
-    const [number, view] = [keyframes.indexOf(index), scene.name ? null : viewOf(index)];
+    const number = keyframes.indexOf(index);
     const name = time === null ? source : `${source} at ${time.toFixed(1)} s`;
     const image = element("img", { alt: name });
     image.dataset.route = `v1/scenes/${scene.id}/frames/${index}?side=224`;
@@ -31,7 +31,7 @@ export function drawFrames(keyframes, onRemove) {
     };
     return element("li", { className: number < 0 ? "unseen" : "" },
       element("button", { className: "open", onclick: guarded(choose) }, image),
-      view && element("button", { className: "remove quiet", ariaLabel: `Remove ${source}`, onclick: guarded(() => onRemove(view)) }, "×"),
+      scene.name ? "" : element("button", { className: "remove quiet", ariaLabel: `Remove ${source}`, onclick: guarded(() => onRemove(index)) }, "×"),
       element("span", {}, number < 0 ? name : `${number}: ${name}`));
   }));
 }

@@ -28,15 +28,15 @@ export function corners([x, y, z, width, height, depth, a, b, c]) {
   });
 }
 
-/**
- * The world from above, never mirrored. Captures differ in which axis is up, so it is the one that
- * the cameras' own up is nearest to. `flat` gives a point's place to the right and up the page.
- */
-export function fromAbove(poses) {
-  const sums = [0, 1, 2].map((axis) => poses.reduce((sum, pose) => sum - pose[axis][1], 0));
-  const axis = sums.map(Math.abs).indexOf(Math.max(...sums.map(Math.abs)));
-  const right = axis === 0 ? [0, 1, 0] : [1, 0, 0];
-  const ahead = cross(sums.map((sum, i) => (i === axis ? Math.sign(sum) : 0)), right);
-  const name = (way) => (way.includes(-1) ? "−" : "") + "xyz"[way.findIndex(Boolean)];
+/** The world from above, never mirrored. `flat` gives a point's place to the right and up the page. */
+export function fromAbove(up) {
+  const start = Math.abs(up[0]) > 0.8 ? [0, 1, 0] : [1, 0, 0];
+  const unit = (way) => way.map((x) => x / Math.hypot(...way));
+  const ahead = unit(cross(up, start));
+  const right = cross(ahead, up);
+  const name = (way) => {
+    const axis = way.map(Math.abs).indexOf(Math.max(...way.map(Math.abs)));
+    return (way[axis] < 0 ? "−" : "") + "xyz"[axis];
+  };
   return { flat: (point) => [dot(point, right), dot(point, ahead)], names: [name(right), name(ahead)] };
 }

@@ -8,7 +8,7 @@ const ORIGIN = [[1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 1, 0]];
 const HINT = "Click two points, in one frame or two, to measure between them.";
 const nextSignal = latest();
 const locate = (json) => withScene((id) => read(`v1/scenes/${id}/locate`, { json }));
-const isMeasured = () => scene.frames.some((frame) => frame.camera_to_world);
+const isMeasured = () => scene.metres;
 let [keyframes, boxes, points, viewed, cross] = [[], [], [], null, null];
 
 export function resetPlan() {
@@ -73,7 +73,7 @@ function drawFrame() {
 function drawPlan() {
   if (($("world").hidden = !isMeasured() && !boxes.length)) return;
   const poses = isMeasured() ? scene.frames.map((frame) => frame.camera_to_world) : [ORIGIN];
-  const { flat, names } = fromAbove(poses.filter(Boolean));
+  const { flat, names } = fromAbove(isMeasured() ? scene.up : [0, -1, 0]);
   $("axes").textContent = `metres, ${isMeasured() ? "in the world" : "from the camera"}: ${names[0]} to the right, ${names[1]} up the page`;
   const path = poses.filter(Boolean).map((pose) => flat(column(pose, 3)));
   const shapes = boxes.map(({ box }) => corners(box).map(flat));

@@ -1,5 +1,5 @@
 import { read } from "./api.js";
-import { chosen, dropped, readViews } from "./captures.js";
+import { chosen, dropped, uploads } from "./files.js";
 import { ask, drawTurns, restoreTurns, stop } from "./conversation.js";
 import { drawFrames } from "./frames.js";
 import { recall, remember } from "./memory.js";
@@ -37,11 +37,12 @@ async function showScene() {
   $("save").hidden = !scene.id || !!scene.name;
   $("saved").value = scene.name ? scene.id : "";
   $("scene").textContent = scene.id ? `${scene.name ? `${scene.name}: ` : ""}${counted(scene.frames.length, "frame")}` : "";
+  $("reason").textContent = scene.reason ? `No metres: ${scene.reason}.` : "";
   drawTurns();
   const described = scene.id && (await store.withScene((id) => read(`v1/scenes/${id}?${new URLSearchParams(options())}`, { signal })));
   const keyframes = described ? described.keyframes.map(({ index }) => index) : [];
   if (keyframes.length < scene.frames.length) $("scene").append(`, of which the model sees ${keyframes.length}${described.focus ? `, and ${described.focus} that each question chooses` : ""}`);
-  drawFrames(keyframes, (view) => change("Removing…", () => store.remove(view)));
+  drawFrames(keyframes, (index) => changes || change("Removing…", () => store.remove(index)));
   showKeyframes(keyframes);
   await Promise.all([showMerge(scene.id && options()), $("viewer").hidden && scene.id && showFrame(keyframes[0])]);
 }
@@ -60,16 +61,13 @@ async function change(status, action) {
 
 function add(entries) {
   const skipped = [];
-  const skip = (...reasons) => {
-    const more = skipped.push(...reasons) - LISTED_SKIPS;
-    const lines = [...skipped.slice(0, LISTED_SKIPS).map((reason) => `Skipped ${reason}`), ...(more > 0 ? [`and ${more} more`] : [])];
+  $("skipped").replaceChildren();
+  const skip = (note) => {
+    const more = skipped.push(note[0].toUpperCase() + note.slice(1)) - LISTED_SKIPS;
+    const lines = [...skipped.slice(0, LISTED_SKIPS), ...(more > 0 ? [`and ${more} more`] : [])];
     $("skipped").replaceChildren(...lines.map((line) => element("li", {}, line)));
   };
-  const views = entries.then(readViews).then((found) => {
-    skip(...found.skipped);
-    return found.views;
-  });
-  return change("Uploading…", () => store.add(views, skip));
+  return change("Uploading…", () => store.add(entries.then(uploads), skip));
 }
 
 async function listSaved() {
