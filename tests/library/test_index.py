@@ -57,7 +57,7 @@ def test_any_text_is_a_query_and_no_text_is_none():
 
 def picks(scores, count, facts):
     frames = [
-        SimpleNamespace(no_metres=None, **{"camera": None, "time": None, "no_metres": None} | each)
+        SimpleNamespace(**{"camera": None, "time": None, "no_metres": None} | each)
         for each in facts
     ]
     sequence = FrameSequence([FrameList(frames)], [len(frames)])

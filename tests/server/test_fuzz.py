@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from schemathesis.checks import not_a_server_error
 
+from merge3d.capture.formats.reading import CaptureOptions
 from merge3d.options import METHODS
 from tests.support.calls import A, B, picture, post_chat, store, user
 from tests.support.samples import encode
@@ -153,6 +154,8 @@ def test_schemathesis_finds_no_server_error(tiny, method, path):
         if real and "scene_id" in path:
             case.path_parameters = {"scene_id": scene}
         if real and isinstance(case.body, dict):
+            for name in "capture", *CaptureOptions.model_fields:  # which do not go with frames
+                case.body.pop(name, None)
             case.body |= {"frames": [frame]} | ({"max_tokens": 2} if path == "/v1/ask" else {})
         response = case.call(base_url=tiny.url, headers={"Authorization": f"Bearer {tiny.key}"})
         case.validate_response(response, checks=[not_a_server_error])

@@ -13,7 +13,7 @@ SUFFIXES = ".bag", ".mcap", ".db3"
 
 
 def is_bag(path: FilePath) -> bool:
-    return path.suffix.lower() in SUFFIXES
+    return path.suffix.lower() in SUFFIXES and path.is_file()
 
 
 def matches(folder: FilePath) -> bool:
