@@ -20,7 +20,7 @@ import numpy as np
 from benchmarks.captures import seconds
 from benchmarks.measure import peak_mb, reset_peak
 from benchmarks.soak import tiny_server
-from merge3d.capture.check import checked_frames
+from merge3d.capture.check import check_all
 from merge3d.capture.formats import read_files
 from merge3d.capture.slips import FLIP
 from merge3d.capture.storing import with_camera
@@ -75,11 +75,11 @@ def checking(client: Client, scenes: Path) -> Rows:
             for length, stride in product((3, 5, 8, 20), (1, 2, 3, 7, 20))
             for start in range(0, len(frames) - (length - 1) * stride, 3)
         ]
-        alarms = [any(f.fault for f in checked_frames(some)) for some in [frames, *stretches]]
+        alarms = [check_all(some) != (None, set()) for some in [frames, *stretches]]
         missed = [
             name
             for name, slip in SLIPS.items()
-            if not checked_frames([with_camera(f, slip(f.camera)) for f in frames])[0].fault
+            if not check_all([with_camera(f, slip(f.camera)) for f in frames]).reason
         ]
         storing = seconds(partial(client.store, folder.name, folder))
         client.delete(folder.name)
@@ -88,7 +88,7 @@ def checking(client: Client, scenes: Path) -> Rows:
             "frames": len(frames),
             "false alarms, whole and in stretches": f"{sum(alarms)} of {len(alarms)}",
             "slips missed": ", ".join(missed) or "none",
-            "check (ms)": 1000 * seconds(partial(checked_frames, frames)),
+            "check (ms)": 1000 * seconds(partial(check_all, frames)),
             "storing (ms)": 1000 * storing,
         }
 

@@ -18,9 +18,15 @@ from merge3d.capture.loader import Loader
 from merge3d.capture.reader import Files, Reader
 from merge3d.capture.sent import opened
 from merge3d.capture.sequence import FrameList, FrameSequence
-from merge3d.errors import InputError
-from merge3d.index.model import CHECKPOINT, Embedder, Preprocessor
-from merge3d.index.search import Index, Match
+from merge3d.errors import InputError, NotFoundError
+from merge3d.index.local import LocalIndex
+from merge3d.index.model import CHECKPOINT
+from merge3d.index.objects.detector import DETECTOR
+from merge3d.index.objects.finder import Distance
+from merge3d.index.objects.measuring import Measurement, Measurer
+from merge3d.index.objects.questions import read_questions
+from merge3d.index.objects.thing import Thing
+from merge3d.index.search import Match
 from merge3d.layers.steps import finish
 from merge3d.layers.weights import Weights, default_dtype, fingerprint, read_checkpoint
 from merge3d.media.files import PathLike, warn
@@ -53,8 +59,11 @@ class Encoder:
         report: Report = ignore,
         merger: Merger | None = None,
         index_model: str = CHECKPOINT,
+        detector_model: str = DETECTOR,
+        vocabulary: str | None = None,
     ) -> None:
-        self.backbone, self.report, self.index_model = backbone, report, index_model
+        self.backbone, self.report = backbone, report
+        self._index_models = index_model, detector_model, vocabulary
         self.merger = merger.to(backbone.device) if merger else None
         self.pipeline = Pipeline(backbone, cache_bytes, report)
 
@@ -66,6 +75,8 @@ class Encoder:
         dtype: torch.dtype | None = None,
         merger: PathLike | None = None,
         index_model: str = CHECKPOINT,
+        detector_model: str = DETECTOR,
+        vocabulary: str | None = None,
         **parts: Any,
     ) -> Self:
         """The encoders of a hub model or a folder: in 16 bits on a GPU, or else in float32.
@@ -82,6 +93,8 @@ class Encoder:
             Backbone(family_of(config), config, weights, **parts),
             merger=tuned,
             index_model=index_model,
+            detector_model=detector_model,
+            vocabulary=vocabulary,
         )
 
     def __call__(self, paths: Sources, **options: Any) -> Merged:
@@ -98,6 +111,8 @@ class Encoder:
         layout.check(options.fit)
         if options.frame_labels:
             raise InputError("frame_labels adds text to a prompt, and the library builds none")
+        if options.measure:
+            raise InputError("measure adds text to a prompt: call `measure` for that text")
         if options.focus or options.show:
             raise InputError("focus and show add frames to a question: use `search` to find some")
         files, listed = self._files(paths, stated)
@@ -111,17 +126,35 @@ class Encoder:
 
     def search(self, paths: Sources, text: str, limit: int = 10, **stated: Any) -> list[Match]:
         """The frames that match a text, best first. Their vectors are kept for the next search."""
-        reader, index = self._searching
-        frames = reader.to_store(self._files(paths, stated)[0], prepare=False)
-        return index.search(FrameSequence([FrameList(frames)], [len(frames)]), text, limit)
+        frames = self._frames(paths, stated)
+        return self._lookup.index.search(
+            FrameSequence([frames], [frames.revision()[1]]), text, limit
+        )
+
+    def objects(self, paths: Sources, text: str | None = None, **stated: Any) -> list[Thing]:
+        """The objects that a text names, best first. With none, an inventory."""
+        finder, frames = self._lookup.finder, self._frames(paths, stated)
+        return finder.inventory(frames) if text is None else finder.find(frames, text)
+
+    def distance(self, paths: Sources, first: str, second: str, **stated: Any) -> Distance:
+        """Between the nearest surfaces of two objects, each named by a text or by its id."""
+        return self._lookup.finder.distance(self._frames(paths, stated), first, second)
+
+    def measure(self, paths: Sources, question: str, **stated: Any) -> list[Measurement]:
+        """What the server would measure for this question."""
+        frames, (asked,) = self._frames(paths, stated), read_questions([question])
+        if reason := frames.verdict().reason:
+            raise NotFoundError(f"the scene has no metres: {reason}")
+        return Measurer(self._lookup.finder, frames, asked, None).measure()
 
     @cached_property
-    def _searching(self) -> tuple[Reader, Index]:
-        device, batch = self.backbone.device, self.backbone.batch
-        preprocessor = Preprocessor(self.index_model)
-        embedder = Embedder(self.index_model, device, default_dtype(device), batch)
-        reader = Reader(self.backbone.layout, Limits(), cache_bytes=2**29)
-        return reader, Index(preprocessor, lambda inputs, _: finish(embedder(inputs)), reader)
+    def _lookup(self) -> LocalIndex:
+        backbone = self.backbone
+        reader = Reader(backbone.layout, Limits(), cache_bytes=2**29)
+        return LocalIndex(reader, backbone.device, backbone.batch, *self._index_models)
+
+    def _frames(self, paths: Sources, stated: dict[str, Any]) -> FrameList:
+        return FrameList(self._lookup.reader.to_store(self._files(paths, stated)[0], prepare=False))
 
     def _files(self, paths: Sources, stated: dict[str, Any]) -> tuple[Files, bool]:
         """And whether they were listed one by one, with no folder among them."""

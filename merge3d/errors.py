@@ -41,3 +41,7 @@ class DamagedSceneError(Exception):
 
 class BusyError(Exception):
     """Nothing is wrong with the request, which may well succeed if it is sent again."""
+
+
+class NotFoundError(InputError):
+    """The scene does not show a thing, or cannot measure it."""

@@ -29,6 +29,7 @@ _VALID = {
     "fit": "pad or crop",
     "seed": "a 64-bit integer",
     "frame_labels": "true or false",
+    "measure": "true or false",
     "keyframes": "a whole number from 1",
     "focus": f"a whole number from 0 to {MOST_FOCUS}",
     "show": f"a list of up to {MOST_FOCUS} frames' indices, where -1 is the newest",
@@ -72,6 +73,10 @@ class Options(BaseModel):
     show: tuple[int, ...] = Field(
         default=(), max_length=MOST_FOCUS, description="Frames to show whole; -1 is the newest."
     )
+    measure: bool | None = Field(
+        default=None,
+        description="Measure what the question names. Default: true, where the scene has metres.",
+    )
 
     @property
     def needs_3d_scores(self) -> bool:
@@ -95,7 +100,10 @@ class Options(BaseModel):
     ) -> Any:
         name = str(info.field_name)
         error = InputError(f"{name} must be {_VALID[name]}, not {value!r:.60}")
-        if isinstance(value, bool) and name != "frame_labels":  # pydantic would read true as 1
+        if isinstance(value, bool) and name not in (
+            "frame_labels",
+            "measure",
+        ):  # pydantic would read true as 1
             raise error
         if name == "show":  # a form, a query or a flag gives "3,-1"
             items = value if isinstance(value, list | tuple) else [value]

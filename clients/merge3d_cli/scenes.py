@@ -76,6 +76,36 @@ def show(args: Namespace) -> None:
         print(plain(f"Frame-{number} is {frame} (index {frame.index})"))
 
 
+def objects(args: Namespace) -> None:
+    with connect(args) as client:
+        found = client.open(args.name).objects(args.text)
+    if args.json:
+        return print(json.dumps([thing._asdict() for thing in found]))
+    rows = [
+        {
+            "label": thing.label,
+            "score": f"{thing.score:.2f}",
+            "size (m)": " x ".join(f"{side:.2f}" for side in thing.size or ()),
+            "centre (m)": ", ".join(f"{value:.2f}" for value in thing.point or ()),
+            "frame": thing.frame,
+            "views": len(thing.seen),
+            "id": thing.id,
+        }
+        for thing in found
+    ]
+    print(plain(table(rows) if rows else f"No {args.text or 'object'} was found."))
+
+
+def distance(args: Namespace) -> None:
+    with connect(args) as client:
+        metres = client.open(args.name).distance(args.a, args.b)
+    a, b = metres.a, metres.b
+    if args.json:
+        return print(json.dumps({"metres": metres, "from": a._asdict(), "to": b._asdict()}))
+    ends = f"the {a.label} in frame {a.frame} to the {b.label} in frame {b.frame}"
+    print(plain(f"{metres:.2f} m from {ends}"))
+
+
 def export(args: Namespace) -> None:
     with connect(args) as client:
         scene = client.open(args.name)
@@ -106,13 +136,19 @@ def delete(args: Namespace) -> None:
 def _follow_index(scene: Scene) -> None:
     """The server goes on if this is interrupted."""
     moved = time.monotonic()
-    with tqdm(desc="Indexing", total=scene.frames, unit="frame", delay=1, leave=False) as bar:
-        while (done := scene.describe({})["indexed_frames"]) < min(bar.total, scene.frames):
+    with tqdm(desc="Indexing", unit="picture", delay=1, leave=False) as bar:
+        while not (state := scene.describe())["indexed"]:
+            bar.total = state["frames"] + state["views"]
+            done = state["indexed_frames"] + state["indexed_views"]
             if done > bar.n:
                 moved = time.monotonic()
                 bar.update(done - bar.n)
             elif time.monotonic() - moved > STALLED_SECONDS:
-                scene.search("anything", 1)  # which finishes the index, or says what stops it
+                # These finish the index, or say what stops it.
+                scene.search("anything", 1)
+                if state["views"]:
+                    scene.objects("anything")
+                return
             time.sleep(0.25)
 
 

@@ -96,7 +96,7 @@ def _print(answer: Any, start: float, as_json: bool) -> None:
     end, keyframes = time.perf_counter(), answer.keyframes
     waited, total = (first or end) - start, end - start
     if as_json:
-        names = "finish_reason", "frames", "visual_tokens", "kept_tokens"
+        names = "finish_reason", "frames", "visual_tokens", "kept_tokens", "measurements"
         facts = {"answer": answer.text.strip()} | {name: getattr(answer, name) for name in names}
         facts |= {"first_token_seconds": round(waited, 3), "total_seconds": round(total, 3)}
         return print(
@@ -106,6 +106,8 @@ def _print(answer: Any, start: float, as_json: bool) -> None:
     named = re.findall(r'\bframe"?[-: ]+(\d{1,4})\b', answer.text, re.IGNORECASE)
     for number in sorted(set(map(int, named)) & set(range(len(keyframes)))):
         _note(f"Frame-{number} is {keyframes[number]}")
+    for measurement in answer.measurements:
+        _note(f"Measured: {measurement['text']}")
     if answer.focus:
         _note(f"Beyond the overview, it saw {', '.join(map(str, answer.focus))}")
     some = f"{len(keyframes)} of " * (len(keyframes) < answer.frames)

@@ -22,10 +22,12 @@ class _Answer:
         self.text = ""  # what has arrived so far
         self.finish_reason: str | None = None
         self.usage: CompletionUsage | None = None  # arrives last
+        self.measurements: list[dict[str, Any]] = []  # arrive with the first piece
         self._stream = stream
 
     def _take(self, chunk: ChatCompletionChunk) -> str:
         self.usage = chunk.usage or self.usage
+        self.measurements = getattr(chunk, "measurements", self.measurements)
         if not chunk.choices:
             return ""
         self.finish_reason = chunk.choices[0].finish_reason

@@ -1,34 +1,17 @@
 """What can be asked of a scene on a server."""
 
 import json
-from typing import Any, NamedTuple
+from typing import Any
 
 import openai
 
+from merge3d.errors import InputError, NotFoundError
 from merge3d.options import Options
 from merge3d_client.answer import Answer, AsyncAnswer
 from merge3d_client.frames import Keyframe, listing, route, shown
+from merge3d_client.results import Hit, Place, SceneObject, Separation
 from merge3d_client.stored import SceneHandle
-from merge3d_client.waiting import blocking, ready
-
-_COORDINATE: dict[str, Any] = {"type": "integer", "minimum": 0, "maximum": 9999}
-
-
-class Hit(NamedTuple):
-    """A frame that a search found."""
-
-    index: int  # type: ignore[assignment]
-    source: str
-    time: float | None
-    score: float
-
-
-class Place(NamedTuple):
-    """In world metres."""
-
-    point: list[float]
-    bbox_3d: list[float] | None = None
-    surface: list[float] | None = None  # for a 3D box: what was measured in its direction
+from merge3d_client.waiting import blocking
 
 
 class _Scene(SceneHandle):
@@ -39,10 +22,7 @@ class _Scene(SceneHandle):
 
     async def _search(self, text: str, limit: int = 10) -> list[Hit]:
         """The frames that match a text, best first."""
-        query = {"query": text, "limit": limit}
-        reply = await self._stored(
-            lambda: self._call("get", f"{route(str(self.id))}/search", query)
-        )
+        reply = await self._get("search", {"query": text, "limit": limit})
         return [Hit(*map(frame.get, Hit._fields)) for frame in reply["data"]]
 
     async def _describe(self, options: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -68,27 +48,34 @@ class _Scene(SceneHandle):
         reply = self._stored(lambda: self._call("post", f"{route(str(self.id))}/locate", body=body))
         return Place(**await reply)
 
+    async def _objects(self, text: str | None = None) -> list[SceneObject]:
+        """The objects that a text names, best first. With none, an inventory."""
+        if text is not None and not text.strip():
+            raise InputError("the query is empty")
+        reply = await self._get("objects", {"query": text} if text else {})
+        return list(map(SceneObject.of, reply["data"]))
+
+    async def _distance(self, a: str | SceneObject, b: str | SceneObject) -> Separation:
+        """Between the nearest surfaces. Each is a text, an object, or an object's id."""
+        first, second = (end.id if isinstance(end, SceneObject) else end for end in (a, b))
+        return Separation.of(await self._get("distance", {"from": first, "to": second}))
+
     async def _find(self, thing: str, **keywords: Any) -> Place:
-        """Ask the model where something is, and measure that place with the depth."""
-        kind = (await self._call("get", "/limits"))["box"]
-        described = await self._describe(_options(keywords))
-        count = len(described["keyframes"]) + described["focus"]
-        asked: dict[str, Any] = {"temperature": 0, "max_tokens": 200, "frame_labels": True}
-        asked |= {"response_format": _box_format(kind, count)} | keywords
-        question = (
-            f"Locate the {thing}. Give the first frame that shows it clearly and its bounding box "
-            f'in that frame, as JSON with the keys "frame" and "{kind}".'
+        """Where the best such object is, and the frame that shows it. Keywords have no effect."""
+        found = await self._objects(thing)
+        if found and (point := found[0].point):
+            return Place(point, found[0].bbox_3d, None, found[0].frame, found[0].bbox_2d)
+        described = await self._describe()
+        if not found:
+            looked = f"{described['views']} views of the scene's {self.frames} frames"
+            raise NotFoundError(f"no {thing} was found in {looked}")
+        reason = self.reason or "it has no depth there"
+        raise NotFoundError(f"the {thing} is in frame {found[0].frame}, with no metres: {reason}")
+
+    async def _get(self, below: str, query: dict[str, Any]) -> Any:
+        return await self._stored(
+            lambda: self._call("get", f"{route(str(self.id))}/{below}", query)
         )
-        answer = await self._ask(question, **asked)
-        text = await ready(answer.read())
-        if answer.finish_reason == "length":
-            raise ValueError(f"the model gave no whole box: {text:.200}")
-        found = json.loads(text)
-        if found["frame"] >= len(answer.keyframes):
-            raise ValueError(f"the model named a frame that it was not shown: {text:.200}")
-        frame = answer.keyframes[found["frame"]]
-        place = await self._locate(frame, units="model", **{kind: found[kind]})
-        return place._replace(point=place.surface or place.point)
 
     def conversation(self, **keywords: Any) -> "Conversation":
         """Keywords, as for `ask`, hold for every turn."""
@@ -137,6 +124,8 @@ class AsyncScene(_Scene):
     ask = _Scene._ask
     locate = _Scene._locate
     find = _Scene._find
+    objects = _Scene._objects
+    distance = _Scene._distance
     delete = _Scene._delete
 
 
@@ -152,6 +141,8 @@ class Scene(_Scene):
     ask = blocking(_Scene._ask)
     locate = blocking(_Scene._locate)
     find = blocking(_Scene._find)
+    objects = blocking(_Scene._objects)
+    distance = blocking(_Scene._distance)
     delete = blocking(_Scene._delete)
 
 
@@ -188,12 +179,3 @@ class Conversation:
 
 def _options(keywords: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in keywords.items() if name in Options.model_fields}
-
-
-def _box_format(kind: str, frames: int) -> dict[str, Any]:
-    length, number = (9, {"type": "number"}) if kind == "bbox_3d" else (4, _COORDINATE)
-    box = {"type": "array", "items": number, "minItems": length, "maxItems": length}
-    fields = {"frame": {"enum": list(range(frames))}, kind: box}
-    schema = {"type": "object", "properties": fields, "required": [*fields]}
-    closed = schema | {"additionalProperties": False}
-    return {"type": "json_schema", "json_schema": {"name": "place", "schema": closed}}

@@ -17,7 +17,7 @@ from merge3d.cache import ByteCache
 from merge3d.capture.cameras import Camera
 from merge3d.capture.check import RECORD, Verdict, compare, judge
 from merge3d.capture.database import Database
-from merge3d.capture.gravity import up_of
+from merge3d.capture.gravity import UP_FRAMES, up_of
 from merge3d.capture.stored import DIGEST_BYTES, StoredFrame, view_key
 from merge3d.errors import BusyError, DamagedSceneError, InputError, UnknownSceneError
 from merge3d.media.files import evenly_spaced
@@ -34,7 +34,6 @@ _TABLES = (
     "depths (number INTEGER PRIMARY KEY, coarse BLOB)",
     "verdict (reason TEXT, strays TEXT, records BLOB)",
 )
-UP_FRAMES = 24  # that show which way is up
 _EARLIER_VERDICTS: ByteCache[Verdict] = ByteCache(2**22)  # of scenes whose format keeps none
 
 
@@ -134,6 +133,11 @@ class Archive(Database):
         if header.nonce != self._nonce:
             raise BusyError("the scene's frames or cameras were changed during this request")
         return header
+
+    def revision(self) -> tuple[str, int]:
+        """A name that lasts while the scene only grows, and its frames so far."""
+        header = self.header()
+        return header.nonce, header.frames
 
     def verdict(self) -> Verdict:
         """Whether the scene has metres."""

@@ -37,14 +37,13 @@ class Verdict(NamedTuple):
         return replace(frame, voxels=b"", fault=fault) if fault and frame.voxels else frame
 
 
-def checked_frames(frames: Sequence[StoredFrame]) -> list[StoredFrame]:
+def check_all(frames: Sequence[StoredFrame]) -> Verdict:
     """For frames that are not stored."""
 
     def get(indices: Iterable[int]) -> dict[int, StoredFrame]:
         return {index: frames[index] for index in indices}
 
-    verdict = judge(compare(np.zeros(0, RECORD), range(len(frames)), get), len(frames), get)
-    return [verdict.apply(index, frame) for index, frame in enumerate(frames)]
+    return judge(compare(np.zeros(0, RECORD), range(len(frames)), get), len(frames), get)
 
 
 def compare(records: np.ndarray, new: range, get: Frames) -> np.ndarray:

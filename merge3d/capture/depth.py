@@ -35,10 +35,8 @@ class Depth:
 
     def pixels(self, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Shares of the upright view's width and height, as the camera's pixels."""
-        turn = self.camera.turn
-        x, y = (y, x) if turn > 4 else (x, y)
-        x, y = 1 - x if turn in (2, 3, 7, 8) else x, 1 - y if turn in (3, 4, 6, 7) else y
-        return x * self.size[0] - 0.5, y * self.size[1] - 0.5
+        upright = self.size[::-1] if self.camera.turn > 4 else self.size
+        return stored_pixels(self.camera.turn, upright, x, y)
 
     def at(self, u: np.ndarray, v: np.ndarray) -> np.ndarray:
         """The nearest reading. A blend of two would float between an edge and what is behind it."""
@@ -96,6 +94,15 @@ class Depth:
         inside = (column >= 0) & (column < width) & (row >= 0) & (row < height)
         settled = np.abs(z - guess) < 0.05 * z  # not so where an edge hides it from the sensor
         return np.where(inside & settled, z, np.nan)
+
+
+def stored_pixels(
+    turn: int, upright: tuple[int, int], x: np.ndarray, y: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Shares of an upright view of that size, as pixels of the file before its `turn`."""
+    (x, y), (width, height) = ((y, x), upright[::-1]) if turn > 4 else ((x, y), upright)
+    x, y = 1 - x if turn in (2, 3, 7, 8) else x, 1 - y if turn in (3, 4, 6, 7) else y
+    return x * width - 0.5, y * height - 0.5
 
 
 @cache

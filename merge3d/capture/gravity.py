@@ -12,6 +12,7 @@ from merge3d.capture.stored import StoredFrame
 DIRECTIONS = dict(zip(AXES, np.vstack([np.eye(3), -np.eye(3)]).astype(int), strict=True))
 # Where up is in the stored pixels (right, down), for each EXIF orientation that only rotates.
 UP_IN_PICTURE = {1: (0, -1), 6: (-1, 0), 3: (0, 1), 8: (1, 0)}
+UP_FRAMES = 24  # of a scene, that are enough to show which way is up
 STEADY = 0.3  # how much better another turn must be than the last frame's
 LEVEL = 0.15  # the sine of a tilt that a hand does not notice
 SOME_SWEEP, WIDE_SWEEP = 0.1, 0.45  # the spread of an axis that turns by 20 and by 100 degrees

@@ -7,7 +7,6 @@ from typing import TypeVar
 
 from merge3d.cache import ByteCache
 from merge3d.capture.archive import Archive
-from merge3d.capture.check import checked_frames
 from merge3d.capture.keyframes import choose, focus_count, keyframe_count
 from merge3d.capture.reader import Files, OpenFile, Reader
 from merge3d.capture.sequence import FrameList, FrameSequence
@@ -35,6 +34,7 @@ class Loaded:
     by_medium: list[int]  # how many frames of the overview each gave
     by_turn: list[int]  # how many further frames each has
     sent: int  # frames in all the media, shown or not
+    parts: Sequence[Archive | FrameList] = ()  # each medium's frames, unless they are only pixels
     fault: str | None = None  # why a shown frame's depth or camera was not used
 
     @property
@@ -107,6 +107,7 @@ class Loader:
             by_medium=[sum(index in span for index in overview) for span in spans],
             by_turn=list(map(len, further)),
             sent=frames.total,
+            parts=frames.parts,
             fault=faults[0] if faults else None,
         )
 
@@ -183,10 +184,7 @@ def _parts(
     media: Sequence[Medium], stored: Sequence[Sequence[StoredFrame]]
 ) -> list[Archive | FrameList]:
     pairs = zip(media, _per_medium(media, stored), strict=True)
-    return [
-        medium if isinstance(medium, Archive) else FrameList(checked_frames(list(chain(*own))))
-        for medium, own in pairs
-    ]
+    return [m if isinstance(m, Archive) else FrameList(list(chain(*own))) for m, own in pairs]
 
 
 def _length(files: list[OpenFile]) -> int:

@@ -7,11 +7,14 @@ import numpy as np
 from merge3d.capture.depth import Depth
 from merge3d.capture.gravity import upright_axes
 from merge3d.capture.lens import pixels_of
+from merge3d.capture.shapes import Shape3D, angles_of, rotation, thinned
+from merge3d.capture.surfaces import level_axes, surface_in
 from merge3d.errors import InputError
 
 Place = dict[str, list[float]]
 HOLE = 0.01  # of the view's side: how far a pixel with no depth may borrow its neighbours'
-SAMPLES = 65  # along each side of a box
+SAMPLES = 65  # along each side of that neighbourhood
+ON_SURFACE = 0.02  # metres
 
 
 def locate_pixel(depth: Depth, pixel: Sequence[float]) -> Place:
@@ -24,23 +27,24 @@ def locate_pixel(depth: Depth, pixel: Sequence[float]) -> Place:
     return {"point": _point(depth, u, v, z).tolist()}
 
 
-def locate_box(depth: Depth, box: Sequence[float]) -> Place:
-    """The point is on the visible surface. The box bounds that surface along the world's axes."""
+def locate_box(depth: Depth, box: Sequence[float], up: list[float] | None) -> Place:
+    """The point is on the thing's visible surface. The box is upright, and bounds that surface."""
     low, high = np.sort(np.reshape(box, (2, 2)), axis=0)
     if (high < -0.5).any() or (low > depth.size).any():
         raise InputError(f"the box is outside the frame's {depth.size[0]}x{depth.size[1]}")
     low, high = (np.clip(corner, -0.5, np.subtract(depth.size, 0.5)) for corner in (low, high))
-    centre, quarter = (low + high) / 2, (high - low) / 4
-    u, v = _grid(*low, *high)
-    readings, inner = depth.at(u, v), depth.at(*_grid(*centre - quarter, *centre + quarter))
-    z = _middle(readings if np.isnan(inner).all() else inner, "in that box")
-    # Whatever is farther from that depth than the box is wide is background, or in front of it.
-    reach = z * max(np.abs((high - low) / (depth.camera.fx, depth.camera.fy)))
-    points = depth.world(u, v, readings)[np.abs(readings - z) <= reach]
-    point = _point(depth, centre[0], centre[1], z)
-    least, most = np.nanquantile(np.vstack([point, points]), [0.01, 0.99], axis=0)
-    bounds = np.concatenate([(least + most) / 2, most - least, np.zeros(3)])
-    return {"point": point.tolist(), "bbox_3d": bounds.tolist()}
+    axes = level_axes(up)
+    surface = surface_in(depth, np.concatenate([low, high]), axes)
+    if surface is None:
+        raise InputError("no depth was measured in that box")
+    pose = np.array(depth.camera.pose)
+    ahead = (surface.points @ axes - pose[:3, 3]) @ pose[:3, 2]
+    u, v = (low + high) / 2
+    z = depth.at(u, v)
+    if not np.abs(ahead - z).min() < ON_SURFACE:  # the middle has a hole, or shows something else
+        z = _middle(ahead, "in that box")
+    shape = Shape3D.around(thinned(surface.points), surface.base)
+    return {"point": _point(depth, u, v, z).tolist(), "bbox_3d": shape.in_world(axes)}
 
 
 def locate_box_3d(depth: Depth, box: Sequence[float]) -> Place:
@@ -52,12 +56,8 @@ def locate_box_3d(depth: Depth, box: Sequence[float]) -> Place:
     x, y, z = upright_axes(camera) @ box[:3]
     point = pose[:3] @ [x, y, z, 1]
     a, b, c = box[6:] or (0, 0, 0)
-    turn = pose[:3, :3] @ upright_axes(camera) @ _rotation(2, a) @ _rotation(0, b) @ _rotation(1, c)
-    tilt = np.arctan2(turn[2, 1], np.hypot(turn[0, 1], turn[1, 1]))
-    yaw = np.arctan2(-turn[0, 1], turn[1, 1])
-    rest = (_rotation(2, yaw) @ _rotation(0, tilt)).T @ turn  # this holds in gimbal lock too
-    angles = [float(yaw), float(tilt), float(np.arctan2(rest[0, 2], rest[0, 0]))]
-    place = {"point": point.tolist(), "bbox_3d": [*point.tolist(), *box[3:6], *angles]}
+    turn = pose[:3, :3] @ upright_axes(camera) @ rotation(2, a) @ rotation(0, b) @ rotation(1, c)
+    place = {"point": point.tolist(), "bbox_3d": [*point.tolist(), *box[3:6], *angles_of(turn)]}
     if z <= 0:
         return place
     try:
@@ -83,8 +83,3 @@ def _middle(readings: np.ndarray, where: str) -> np.ndarray:
     if np.isnan(readings).all():
         raise InputError(f"no depth was measured {where}")
     return np.nanquantile(readings, 0.5, method="lower")
-
-
-def _rotation(axis: int, angle: float) -> np.ndarray:
-    cos, sin = np.cos(angle), np.sin(angle)
-    return np.roll([[1, 0, 0], [0, cos, -sin], [0, sin, cos]], (axis, axis), (0, 1))

@@ -3,16 +3,32 @@
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
+from blake3 import blake3
+
 from merge3d.capture.archive import Archive
+from merge3d.capture.check import Verdict, check_all
+from merge3d.capture.gravity import UP_FRAMES, up_of
 from merge3d.capture.stored import StoredFrame
 from merge3d.errors import InputError
+from merge3d.media.files import evenly_spaced
 
 
 class FrameList:
     """Frames that came with a request, read as an `Archive`'s are."""
 
     def __init__(self, frames: Sequence[StoredFrame]) -> None:
-        self._frames = frames
+        self._verdict = check_all(frames)
+        self._frames = [self._verdict.apply(index, frame) for index, frame in enumerate(frames)]
+
+    def revision(self) -> tuple[str, int]:
+        facts = repr([(frame.key, frame.camera, frame.time) for frame in self._frames])
+        return blake3(facts.encode()).hexdigest(), len(self._frames)
+
+    def verdict(self) -> Verdict:
+        return self._verdict
+
+    def up(self) -> list[float] | None:
+        return up_of(evenly_spaced(self._frames, UP_FRAMES))
 
     def digests(self) -> list[bytes]:
         return [frame.view_key for frame in self._frames]

@@ -25,18 +25,20 @@ Inputs = dict[str, Tensor]
 class Preprocessor:
     """The model's side that needs no weights in memory."""
 
+    role = "the index model"
+
     def __init__(self, name: str) -> None:
         try:
             config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+            self._check(config)
+            self.model_type = config.model_type
             self._length = config.text_config.max_position_embeddings
             processor = AutoProcessor.from_pretrained(name, trust_remote_code=False)
             self._images, self._tokenizer = processor.image_processor, processor.tokenizer
-            if not hasattr(AutoModel._model_mapping[type(config)], "get_image_features"):
-                raise ValueError(f"{config.model_type} gives images no vectors")
             facts = fingerprint(read_checkpoint(name)) + self._images.to_json_string()
         except (OSError, ValueError, AttributeError, KeyError, ImportError) as error:
             reason = str(error).strip().partition("\n")[0]
-            raise CheckpointError(f"the index model {name} cannot be loaded: {reason}") from None
+            raise CheckpointError(f"{self.role} {name} cannot be loaded: {reason}") from None
         self.key = sha256(facts.encode()).hexdigest()[:16]  # equal for models with equal vectors
         self._lock = threading.Lock()  # the tokenizer is not for two threads at once
 
@@ -49,6 +51,10 @@ class Preprocessor:
         padding: dict[str, Any] = {"padding": "max_length", "max_length": self._length}
         with self._lock:
             return dict(self._tokenizer(starts, truncation=True, return_tensors="pt", **padding))
+
+    def _check(self, config: Any) -> None:
+        if not hasattr(AutoModel._model_mapping[type(config)], "get_image_features"):
+            raise ValueError(f"{config.model_type} gives images no vectors")
 
 
 class Embedder:

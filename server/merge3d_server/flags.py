@@ -12,6 +12,8 @@ from transformers import AutoConfig
 from merge3d.backbones import CPU_MODEL, GPU_MODEL, family_of
 from merge3d.errors import CheckpointError
 from merge3d.index.model import Preprocessor
+from merge3d.index.objects.detector import DetectorPreprocessor
+from merge3d.index.objects.names import read_vocabulary
 from merge3d.layers.weights import fingerprint, read_checkpoint
 from merge3d.merge.tuned import Merger
 from merge3d.options import TUNED, Options
@@ -110,6 +112,8 @@ def _complete(args: Namespace) -> None:
     flags = {name: getattr(args, name) for name in _SETTINGS if getattr(args, name) is not None}
     if args.index_model == "none":
         flags["index_model"] = None
+    if "none" in (args.index_model, args.detector_model):  # objects need both
+        flags["detector_model"] = None
     settings = Settings(defaults=defaults, **flags)
     args.model = args.model_tag or args.model or (CPU_MODEL if on_cpu else GPU_MODEL)
     print(f"merge3d: serving {args.model} on the {'CPU' if on_cpu else 'GPU'}", flush=True)
@@ -130,6 +134,14 @@ def _complete(args: Namespace) -> None:
             Preprocessor(settings.index_model)
         except CheckpointError as error:
             raise ValueError(f"{error}. Give --index-model another, a folder, or none") from None
+    if settings.detector_model:
+        try:
+            DetectorPreprocessor(settings.detector_model)
+            read_vocabulary(settings.vocabulary)
+        except CheckpointError as error:
+            raise ValueError(f"{error}. Give --detector-model another, or none") from None
+        except (OSError, UnicodeError) as error:
+            raise ValueError(f"--vocabulary cannot be read: {error}") from None
     args.chat_template = chat_template(args, layout)
     ours = {
         "merge3d": settings.model_dump_json(),

@@ -10,10 +10,12 @@ from pydantic import ConfigDict, Field
 from merge3d.backbones.layout import FRAME_TOKENS, Layout
 from merge3d.errors import InputError
 from merge3d.index.model import CHECKPOINT
+from merge3d.index.objects.detector import DETECTOR
 from merge3d.media.limits import Limits
 from merge3d.options import TUNED, Options
 
 MB = 2**20
+_AUTOMATIC = "focus", "measure"  # options whose null takes the default of the server
 _DATA = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share")
 
 
@@ -51,6 +53,12 @@ class Settings(Limits):
     index_model: str | None = Field(
         default=CHECKPOINT, description="The image-text model that finds frames, or none."
     )
+    detector_model: str | None = Field(
+        default=DETECTOR, description="The OWL-ViT or OWLv2 that finds objects, or none."
+    )
+    vocabulary: str | None = Field(
+        default=None, description="A file with the things of an inventory, one a line."
+    )
     geometry: Literal["dinov2", "vggt"] | None = Field(
         default=None, description="The guide of a model that fuses none. Default: dinov2."
     )
@@ -63,11 +71,15 @@ class Settings(Limits):
         """A request's options over the server's defaults."""
         implied = {"focus": 0} if given.get("keyframes") else {}  # it asks for just so many
         given = {
-            name: value for name, value in given.items() if value is not None or name != "focus"
+            name: value
+            for name, value in given.items()
+            if value is not None or name not in _AUTOMATIC
         }
         options = Options.parse(self.defaults.model_dump() | implied | given)
         if options.focus and not self.index_model:
             raise InputError("focus needs an index, and this server has --index-model none")
+        if options.measure and not self.detector_model:
+            raise InputError("measure needs a detector, and this server has --detector-model none")
         layout.check(options.fit)
         if options.method == TUNED and not self.merger:
             raise InputError(f"the method {TUNED} needs a server that was started with --merger")

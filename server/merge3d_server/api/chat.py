@@ -15,6 +15,7 @@ from merge3d_server.adapters import api as vllm
 from merge3d_server.api.errors import ERRORS, fail_fast
 from merge3d_server.api.fields import check_fields
 from merge3d_server.api.forms import CaptureForm
+from merge3d_server.api.objects import with_measurements
 from merge3d_server.api.services import Services
 from merge3d_server.api.uploads import FormRoute
 from merge3d_server.metrics import report
@@ -136,6 +137,8 @@ async def _answer(
     if response is None:  # the client hung up
         return Response(status_code=499)
     if response.status_code == 200 and built and encode:
+        if built.measurements:
+            response = with_measurements(response, built.measurements)
         response.headers.update(_headers(built))
         report("visual_tokens_before", built.tokens)
         report("visual_tokens_after", built.kept_tokens)

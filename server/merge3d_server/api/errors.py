@@ -14,10 +14,12 @@ from merge3d.errors import (
     DamagedSceneError,
     InputError,
     KeyReusedError,
+    NotFoundError,
     UnknownSceneError,
 )
 
 STATUSES: dict[type[Exception], int] = {
+    NotFoundError: 422,
     InputError: 400,
     UnknownSceneError: 404,
     ConflictError: 409,
@@ -89,6 +91,6 @@ ERRORS: dict[Any, dict[str, Any]] = {
         413: "The body is over the limit.",
         503: "Too much waiting work, a locked scene, or an encoder's fault. See Retry-After.",
         507: "The disk or the quota is full, or a scene's file is damaged.",
-        "4XX": "Any other fault in the request, such as a reused Idempotency-Key.",
+        "4XX": "Any other fault in the request, such as a thing that was not found.",
     }.items()
 }

@@ -50,7 +50,8 @@ def locate(scene_id: SceneId, target: Target, app: App) -> Location:
     flat = target.pixel or target.bbox_2d
     if [target.pixel, target.bbox_2d, target.bbox_3d].count(None) != 2:
         raise InputError("send one of pixel, bbox_2d and bbox_3d")
-    frame = stored_frames(app.store.get(scene_id), [target.frame], 400)[target.frame]
+    archive = app.store.get(scene_id)
+    frame = stored_frames(archive, [target.frame], 400)[target.frame]
     try:
         depth = frame.read_depth()
         if not flat:
@@ -61,6 +62,8 @@ def locate(scene_id: SceneId, target: Target, app: App) -> Location:
         if target.units != "pixels":
             whole = app.layout.box_units(frame.size) if target.units == "model" else 1
             values = np.stack(depth.pixels(*(values / whole).T), axis=1)
-        return Location(**(locate_pixel if target.pixel else locate_box)(depth, [*values.flat]))
+        if target.pixel:
+            return Location(**locate_pixel(depth, [*values.flat]))
+        return Location(**locate_box(depth, [*values.flat], archive.up()))
     except InputError as error:
         raise InputError(f"frame {target.frame}: {error}") from None

@@ -1,7 +1,8 @@
 """Work on stored scenes that needs no question, done while nobody is waiting for an answer.
 
-A scene gets its index first. A long or named one then gets its overview, and the engine reads that.
-Last come the frames that a question may choose, as far as the encoders' cache has room.
+A scene gets its index first, with the detector's boxes. A long or named one then gets its overview,
+and the engine reads that. Last come the frames that a question may choose, as far as the encoders'
+cache has room.
 """
 
 import asyncio
@@ -9,6 +10,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from cachetools import LRUCache
@@ -93,7 +95,8 @@ class Preparer:
     async def _index(self, scene_id: str, archive: Archive, patience: float | None) -> None:
         if self._app.index is None:
             return
-        batches = self._app.index.fill(archive, background=True)
+        finder = self._app.finder
+        batches = chain(self._app.index.fill(archive, True), finder.fill(archive) if finder else ())
         while True:
             if self._on_cpu:
                 with suppress(TimeoutError):

@@ -206,12 +206,15 @@ def describe(app: App, scene_id: str, options: Options) -> schemas.SceneWithKeyf
     indexed = min(app.index.count(archive), header.frames) if app.index else 0
     summary = SceneSummary(scene_id, header, [frame.size for frame in shown.values()])
     verdict = archive.verdict()
+    described, views = app.finder.progress(archive) if app.finder else (0, 0)
     return schemas.SceneWithKeyframes(
         **dict(_stored(app, summary)),
         **_metres(verdict.reason),
         strays=sorted(verdict.strays),
         up=archive.up(),
-        indexed=indexed == header.frames,
+        indexed=indexed == header.frames and described == views,
+        views=views,
+        indexed_views=described,
         indexed_frames=indexed,
         focus=focus,
         revision=f"{header.nonce}-{header.frames}",

@@ -49,8 +49,10 @@ class SceneWithKeyframes(Metres, StoredScene):
         description="Frames with no metres, since they disagree with the rest."
     )
     up: list[float] | None = Field(description="Away from the ground, in the world's axes.")
-    indexed: bool = Field(description="True once a search waits for nothing.")
+    indexed: bool = Field(description="True once search and objects wait for nothing.")
     indexed_frames: int
+    views: int = Field(description="How many of its frames the detector looks at.")
+    indexed_views: int
     focus: int = Field(description="How many further frames a question chooses.")
     revision: str = Field(description="Changes whenever the scene does.")
     keyframes: list[ShownFrame] = Field(description="In the order that the model sees them.")

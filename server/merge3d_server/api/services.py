@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Mapping
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import Depends, Request
@@ -10,6 +11,9 @@ from merge3d.backbones import family_of
 from merge3d.capture.loader import Loader
 from merge3d.capture.reader import Reader
 from merge3d.index.model import Preprocessor
+from merge3d.index.objects.detector import DetectorPreprocessor
+from merge3d.index.objects.finder import Finder
+from merge3d.index.objects.names import read_vocabulary
 from merge3d.index.search import Index
 from merge3d.options import Options
 from merge3d_server.activity import Activity
@@ -37,13 +41,20 @@ class Services:
         cache_bytes = settings.frame_cache_mb * MB
         self.reader = Reader(self.layout, settings, cache_bytes, report, available_cpu_count())
         self.loader = Loader(self.reader)
-        self.index = None
+        self.index = self.finder = None
         if settings.index_model:
-            parts = Preprocessor(settings.index_model), self.encoders.embed, self.reader
-            self.index = Index(*parts, self.store.folder, max(4, settings.encoder_batch))
+            parts = Preprocessor(settings.index_model), partial(self.encoders.embed, "index")
+            batch = max(4, settings.encoder_batch)
+            self.index = Index(*parts, self.reader, self.store.folder, batch, report)
+        if self.index and settings.detector_model:
+            detector = DetectorPreprocessor(settings.detector_model)
+            detect = partial(self.encoders.embed, "detector")
+            boxes = Index(detector, detect, self.reader, self.store.folder, settings.encoder_batch)
+            vocabulary = read_vocabulary(settings.vocabulary)
+            self.finder = Finder(boxes, detector.pads, self.index, self.reader, vocabulary)
         urls = Urls(model.allowed_media_domains or [], model.allowed_local_media_path)
         self.media = MediaLoader(self.loader, self.index, self.store, urls, settings)
-        self.prompts = PromptBuilder(self.media, self.layout, renderer)
+        self.prompts = PromptBuilder(self.media, self.layout, renderer, self.finder)
         self.hook = PromptHook(state)
         self.activity = Activity()
         row_bytes = family.row_width(model.hf_config) * model.dtype.itemsize

@@ -62,12 +62,10 @@ class Pool:
     def has_idle_encoder(self) -> bool:
         return not all(handle.jobs for handle in self.handles)
 
-    def embed(self, inputs: Inputs, background: bool) -> Tensor:
-        """The index's vectors. This blocks, so call it in a thread."""
+    def embed(self, model: str, inputs: Inputs, background: bool) -> Tensor:
+        """The vectors of the index or the detector. This blocks, so call it in a thread."""
         handle = min(self.handles, key=lambda each: (not each.ready.done(), len(each.jobs)))
-        vectors = handle.submit(IndexJob(next(self._numbers), inputs, background)).result()
-        self._report("frames_indexed", 0 if "input_ids" in inputs else len(vectors))
-        return vectors
+        return handle.submit(IndexJob(next(self._numbers), inputs, background, model)).result()
 
     def _abandon(self, scene: Scene) -> None:
         """Stop preparing these frames: a request has said what it needs."""

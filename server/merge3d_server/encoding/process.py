@@ -20,13 +20,14 @@ from merge3d.backbones import family_of
 from merge3d.backbones.backbone import Backbone
 from merge3d.encoder import Encoder, Merged
 from merge3d.index.model import Embedder
+from merge3d.index.objects.detector import Detector
 from merge3d.layers.steps import finish
 from merge3d.layers.weights import Weights, read_checkpoint
 from merge3d.warmup import gpu_bytes, warm_up
 from merge3d_server import allocator
 from merge3d_server.encoding import wire
 from merge3d_server.encoding.buffers import Lender
-from merge3d_server.encoding.queue import Queue
+from merge3d_server.encoding.queue import Embed, Queue
 from merge3d_server.watchdog import TICK_SECONDS
 
 SPARE_BYTES = 2**26  # a process that cannot get this much after a fault starts afresh
@@ -46,9 +47,12 @@ def main(link: socket.socket, loans: socket.socket) -> None:
     backbone = Backbone(family_of(setup.config), setup.config, weights, **setup.parts)
     backbone.batch = setup.batch
     del weights  # unmaps the checkpoint
-    embedder = None
+    embedders: dict[str, Embed] = {}
     if setup.index_model:
-        embedder = Embedder(setup.index_model, setup.device, setup.dtype, setup.batch)
+        embedders["index"] = Embedder(setup.index_model, setup.device, setup.dtype, setup.batch)
+    if setup.detector_model:
+        embedders["detector"] = Detector(setup.detector_model, setup.device, setup.dtype)
+    for embedder in embedders.values():
         finish(embedder({"input_ids": torch.ones(1, 8, dtype=torch.long)}))  # the first is slow
     if setup.compiled:
         backbone.compile()
@@ -75,7 +79,7 @@ def main(link: socket.socket, loans: socket.socket) -> None:
         send(wire.Done(result.number, Merged(rows, result.merged.plan)))
 
     encoder = Encoder(backbone, setup.cache_bytes, report, setup.merger)
-    lender, queue = Lender(loans), Queue(encoder, reply, embedder)
+    lender, queue = Lender(loans), Queue(encoder, reply, embedders)
     last_sign = -math.inf
     while True:
         if time.monotonic() - last_sign > TICK_SECONDS:

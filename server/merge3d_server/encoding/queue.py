@@ -7,7 +7,7 @@ smaller one, and few are ever half done. The oldest has a share of the time what
 import logging
 import time
 import traceback
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,12 +15,13 @@ from typing import Any
 import torch
 
 from merge3d.encoder import Encoder, Merged
-from merge3d.index.model import Embedder
+from merge3d.index.model import Inputs
 from merge3d.layers.steps import Steps
 from merge3d.merge.signals import Signals
 from merge3d.pipeline import PendingScene
 from merge3d_server.encoding.wire import Done, Failed, IndexJob, Job, Vectors
 
+Embed = Callable[[Inputs], Steps[torch.Tensor]]
 FRAME_WORK = 8  # an unseen frame's work, where a known frame in a new scene is 1
 OLDEST_SHARE = 0.15
 UPLOAD_GRACE = 0.1  # seconds. A question often follows its upload at once, with other options.
@@ -48,9 +49,9 @@ class Queue:
         self,
         encoder: Encoder,
         reply: Callable[[Done | Vectors | Failed], None],
-        embedder: Embedder | None = None,
+        embedders: Mapping[str, Embed] | None = None,
     ) -> None:
-        self._embedder = embedder
+        self._embedders = embedders or {}
         self._encoder, self._reply = encoder, reply
         self._tasks: dict[Hashable, _Task] = {}  # oldest first
         self._arrivals: dict[int, float] = {}  # of the jobs whose scene has had no step since
@@ -63,10 +64,9 @@ class Queue:
         with self._failing([job.number]):
             if isinstance(job, Job):
                 return self._add_scene(job, arrival)
-            assert self._embedder, "this server has no index"
             rank = 0 if "input_ids" in job.inputs else FRAME_WORK.bit_length()
             self._tasks[job.number] = task = _Task(None, rank, jobs={job.number: job})
-            task.steps = self._embedder(job.inputs)
+            task.steps = self._embedders[job.model](job.inputs)
 
     def _add_scene(self, job: Job, arrival: float) -> None:
         options, guided = job.options, self._encoder.needs_geometry(job.scene, job.options)

@@ -34,6 +34,7 @@ class Setup:
     batch: int  # frames in one pass
     hang_seconds: int
     index_model: str | None
+    detector_model: str | None
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class IndexJob:
     number: int
     inputs: Inputs
     background: bool = False
+    model: str = "index"  # or detector
 
 
 @dataclass(frozen=True)

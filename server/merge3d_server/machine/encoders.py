@@ -55,6 +55,7 @@ def start_encoders(config: Any, report: Report) -> Pool:
             batch=settings.encoder_batch if device.type == "cuda" else 1,
             hang_seconds=settings.hang_seconds,
             index_model=settings.index_model,
+            detector_model=settings.detector_model,
         )
         for device in devices
     ]

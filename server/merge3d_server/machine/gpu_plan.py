@@ -24,6 +24,7 @@ VGGT_FRAME_BYTES, VGGT_FIXED_BYTES = 50 * MB, 800 * MB
 DINOV2_FRAME_BYTES, DINOV2_FIXED_BYTES = 2 * MB, 500 * MB
 ROW_COPIES = 3  # of a scene's rows: the tower's, the fused and the merged
 VGGT_PARAMETERS, DINOV2_PARAMETERS, INDEX_PARAMETERS = 950e6, 22e6, 203e6
+DETECTOR_PARAMETERS = 153e6
 # vLLM's own: its CUDA context, activations, sampler and graphs. It batches more on a large card.
 ENGINE_BYTES, LARGE_ENGINE_BYTES, LARGE_CARD = 2.5 * GB, 5 * GB, 70 * GB
 MARGIN = 1.03  # for what the estimates miss
@@ -68,6 +69,7 @@ class Deployment:
     layout: Layout
     vggt: bool
     indexes: bool = False  # whether it has an index model, which is taken to be the default's size
+    detects: bool = False  # and likewise a detector
     value_bytes: int = 2
     weight_bits: int | None = None  # of a quantised language model
     offloaded_bytes: float = 0  # of each card's weights, what stays in host memory
@@ -111,6 +113,7 @@ class Deployment:
             working += DINOV2_FIXED_BYTES + plan.max_frames * DINOV2_FRAME_BYTES
         geometry = VGGT_PARAMETERS if self.vggt else DINOV2_PARAMETERS
         parameters = _tower_parameters(self.config) + geometry + self.indexes * INDEX_PARAMETERS
+        parameters += self.detects * DETECTOR_PARAMETERS
         return CONTEXT_BYTES + self.value_bytes * (parameters + (1 + PAUSED) * working / 2)
 
     def _language_bytes(self, plan: Sizes) -> float:

@@ -29,6 +29,8 @@ def setup_of(args: Namespace, model: Any) -> str:
         model.tokenizer,
         args.geometry_model,
         args.index_model,
+        args.detector_model,
+        args.vocabulary,
         args.merger,
         args.generation_config,
     )

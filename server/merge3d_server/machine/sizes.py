@@ -57,6 +57,7 @@ def _plan_for_gpus(
         layout,
         vggt=bool(family_of(config).fused) or settings.geometry == "vggt",
         indexes=bool(settings.index_model),
+        detects=bool(settings.detector_model),
         value_bytes=value_bytes(args),
         weight_bits=gpu_plan.weight_bits(config, args.quantization),
         offloaded_bytes=math.inf if args.offload_group_size else offloaded,

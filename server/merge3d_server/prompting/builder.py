@@ -4,6 +4,7 @@ import asyncio
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import starmap
 from typing import Any
 
@@ -13,10 +14,13 @@ from merge3d.backbones.layout import Layout
 from merge3d.capture.loader import Loaded
 from merge3d.capture.reader import Files
 from merge3d.errors import InputError
+from merge3d.index.objects.finder import Finder
+from merge3d.index.objects.measuring import Measurement
 from merge3d.options import Options
 from merge3d.prompt import Prompt
 from merge3d.scene import Scene, Shape
 from merge3d_server.adapters.api import EngineRequest
+from merge3d_server.prompting.measurements import measure, with_facts
 from merge3d_server.prompting.media import MediaLoader
 from merge3d_server.prompting.segments import Group, assemble
 from merge3d_server.prompting.turns import Turn, asking_turns, check_turns, write_messages
@@ -27,6 +31,7 @@ from merge3d_server.prompting.urls import MediaUrl, Payloads
 class ScenePrompt:
     prompt: Prompt  # merged
     shown: Loaded
+    measurements: list[Measurement]  # for the last turn
 
     @property
     def tokens(self) -> int:
@@ -38,7 +43,10 @@ class ScenePrompt:
 
 
 class PromptBuilder:
-    def __init__(self, media: MediaLoader, layout: Layout, renderer: Any) -> None:
+    def __init__(
+        self, media: MediaLoader, layout: Layout, renderer: Any, finder: Finder | None
+    ) -> None:
+        self._finder = finder
         self._media, self._layout, self._renderer = media, layout, renderer
 
     async def build(
@@ -62,7 +70,10 @@ class PromptBuilder:
         asking = asking_turns(turns)
         if options.show and not asking:
             raise InputError("show needs a turn of the user's to put its frames in")
-        shown = await self._media.load(media, options, payloads, [turns[i].text for i in asking])
+        questions = [turns[place].text for place in asking]
+        shown = await self._media.load(media, options, payloads, questions)
+        measured = dict(zip(asking, await self._measure(shown, questions, options), strict=False))
+        turns = [with_facts(turn, measured.get(place, [])) for place, turn in enumerate(turns)]
         by_turn = dict(zip(asking, shown.by_turn, strict=True))
         messages, order = write_messages(turns, shown.by_medium, by_turn, options.frame_labels)
         scenes = [_salted(scene) if cold else scene for scene in shown.scenes]
@@ -78,7 +89,14 @@ class PromptBuilder:
             groups = [await self._encode(*job) for job in jobs]
             prompt, segments = assemble(whole, groups, order, self._layout.joint)
             engine.fill(prompt, segments)
-        return ScenePrompt(prompt, shown)
+        return ScenePrompt(prompt, shown, measured[asking[-1]] if measured else [])
+
+    async def _measure(
+        self, shown: Loaded, questions: list[str], options: Options
+    ) -> list[list[Measurement]]:
+        if not self._finder or options.measure is False:
+            return []
+        return await self._media.run(partial(measure, self._finder, shown, questions))
 
     async def _encode(self, scene: Scene, options: Options) -> Group:
         merged = await self._renderer.encoders.merge(scene, options)

@@ -1,0 +1,164 @@
+"""Sightings in many views to objects in the world."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import combinations
+from statistics import median
+
+import numpy as np
+from torch.nn import functional as F
+
+from merge3d.capture.depth import Depth
+from merge3d.capture.lens import pixels_of
+from merge3d.capture.shapes import SLAB, Shape3D, distances, level_top, thinned
+from merge3d.capture.surfaces import Surface, surface_in
+from merge3d.index.objects.survey import Sighting
+
+SAME_THING = 0.4  # of the smaller one's points, what must lie at the other
+PART = 0.75  # and what must, if frames show the two in separate boxes
+VOTERS = 12  # an object's best sightings, which give it its shape
+EDGE = 0.02  # of a picture. A box that ends within it is cut off by the picture
+
+
+@dataclass(frozen=True)
+class Lifted:
+    sighting: Sighting
+    surface: Surface
+    depth: Depth
+    box: np.ndarray  # in the camera's pixels
+
+
+@dataclass(frozen=True)
+class Group:
+    """The sightings of one object, best first, and those of them that had depth."""
+
+    sightings: list[Sighting]
+    lifted: list[Lifted]
+    axes: np.ndarray | None = None
+
+    @cached_property
+    def frames(self) -> set[int]:
+        return {sighting.frame for sighting in self.sightings}
+
+    @cached_property
+    def points(self) -> np.ndarray:
+        """What one box took from the background lies outside of the other views' boxes."""
+        assert self.axes is not None
+        voters = self.lifted[:VOTERS]
+        points = thinned(np.concatenate([each.surface.points for each in voters]))
+        votes = sum(_vote(each, points @ self.axes) for each in voters)
+        points = points[votes >= 0] if np.mean(votes >= 0) > 0.2 else points
+        top = level_top(points)
+        return points if top is None else points[points[:, 2] < top + SLAB]
+
+    @cached_property
+    def shape(self) -> Shape3D:
+        bases = [each.surface.base for each in self.lifted[:VOTERS]]
+        seen = [base for base in bases if base is not None]
+        return Shape3D.around(self.points, median(seen) if 4 * len(seen) >= len(bases) else None)
+
+    def __add__(self, other: "Group") -> "Group":
+        sightings = sorted(self.sightings + other.sightings, key=lambda each: -each.score)
+        lifted = sorted(self.lifted + other.lifted, key=lambda each: -each.sighting.score)
+        return Group(sightings, lifted, self.axes)
+
+
+def join_in_world(
+    sightings: Sequence[Sighting], depth_of: Callable[[int], Depth | None], axes: np.ndarray
+) -> list[Group]:
+    """A sighting with no depth is left out. Two boxes in one frame are two things."""
+    groups: list[Group] = []
+    for lifted in _lift_all(sightings, depth_of, axes):
+        sighting = lifted.sighting
+        new = Group([sighting], [lifted], axes)
+        shares = [overlap(new, group) for group in groups]
+        best = int(np.argmax(shares)) if shares else 0
+        if not shares or shares[best] < SAME_THING:
+            groups.append(new)
+        elif sighting.frame not in groups[best].frames:
+            groups[best] += new
+    # Two sides of a sofa may meet only in views that came later.
+    while pair := next(filter(_are_one, combinations(groups, 2)), None):
+        groups = [group for group in groups if group is not pair[0] and group is not pair[1]]
+        groups.append(pair[0] + pair[1])
+    return groups
+
+
+def join_by_looks(sightings: Sequence[Sighting]) -> list[Group]:
+    """With no metres, there are as many objects as any one frame shows."""
+    groups: list[Group] = []
+    for sighting in sightings:
+        free = [i for i, group in enumerate(groups) if sighting.frame not in group.frames]
+        if not free:
+            groups.append(Group([sighting], []))
+            continue
+        likeness = [
+            F.cosine_similarity(groups[i].sightings[0].vector, sighting.vector, 0) for i in free
+        ]
+        groups[free[int(np.argmax(likeness))]] += Group([sighting], [])
+    return groups
+
+
+def overlap(first: Group, second: Group) -> float:
+    """The share of one's points that lie on the other, whichever way round is more."""
+    sizes = [float(np.linalg.norm(group.shape.size)) for group in (first, second)]
+    if np.linalg.norm(first.shape.centre - second.shape.centre) > sum(sizes) / 2 + 0.1:
+        return 0
+    reach = float(np.clip(0.1 * min(sizes), 0.05, 0.15))
+
+    def share(own: Group, other: Group) -> float:
+        points = own.points[:: len(own.points) // 200 + 1]
+        near = distances(points, other.points) < reach
+        return float((near | other.shape.holds(points, 0)).mean())
+
+    return max(share(first, second), share(second, first))
+
+
+def _are_one(pair: tuple[Group, Group]) -> bool:
+    first, second = pair
+    together = len(first.frames & second.frames) / min(len(first.frames), len(second.frames))
+    return overlap(first, second) >= (SAME_THING if together < 0.5 else PART)
+
+
+def _lift_all(
+    sightings: Sequence[Sighting], depth_of: Callable[[int], Depth | None], axes: np.ndarray
+) -> list[Lifted]:
+    """One box can hardly tell a poster from a thin plant before a wall. Most together can."""
+    first = [each for s in sightings if (each := _lift(s, depth_of(s.frame), axes))]
+    votes = [each.sighting.score * (1 if each.surface.is_flat else -1) for each in first[:VOTERS]]
+    is_flat = sum(votes) > 0
+    lifted = []
+    for each in first:
+        agrees = each.surface.is_flat == is_flat
+        again = each if agrees else _lift(each.sighting, each.depth, axes, is_flat)
+        if again or is_flat:  # a solid thing that has no points of its own had no depth
+            lifted.append(again or each)
+    return lifted
+
+
+def _lift(
+    sighting: Sighting, depth: Depth | None, axes: np.ndarray, is_flat: bool | None = None
+) -> Lifted | None:
+    if not depth:
+        return None
+    shares = np.vstack([sighting.box, sighting.others])
+    corners = np.stack(depth.pixels(shares[:, ::2], shares[:, 1::2]), axis=2)
+    box, *others = np.sort(corners, axis=1).reshape(-1, 4)
+    surface = surface_in(depth, box, axes, others, is_flat)
+    return Lifted(sighting, surface, depth, box) if surface else None
+
+
+def _vote(voter: Lifted, points: np.ndarray) -> np.ndarray:
+    """Its score for the world points in its box, and less that for the rest of its picture."""
+    camera, size = voter.depth.camera, np.array(voter.depth.size)
+    pose = np.array(camera.pose)
+    x, y, z = ((points - pose[:3, 3]) @ pose[:3, :3]).T
+    with np.errstate(all="ignore"):
+        pixels = np.stack(pixels_of(camera, x / z, y / z), axis=1)
+    slack = EDGE * size
+    in_box = ((pixels > voter.box[:2] - slack) & (pixels < voter.box[2:] + slack)).all(axis=1)
+    in_view = (z > 0) & ((pixels > slack) & (pixels < size - slack)).all(axis=1)
+    # What something nearer hides from this view may well belong to the object.
+    is_hidden = voter.depth.at(*np.nan_to_num(pixels).T) < z - 0.1
+    return voter.sighting.score * np.where(in_box & (z > 0), 1.0, -1.0 * (in_view & ~is_hidden))
