@@ -58,7 +58,8 @@ def solid(place: dict[str, Any]) -> np.ndarray:
     """Points all over a marked place."""
     random, outline = np.random.default_rng(0), np.array(place["outline"])
     ground = random.dirichlet([0.15] * len(outline), 1500) @ outline
-    return np.c_[ground, random.uniform(*place["heights"], len(ground))]
+    low, high = place["heights"]
+    return np.c_[ground, random.uniform(low, high, len(ground))]
 
 
 def tally(marks: dict[str, list[bool]]) -> dict[str, str]:

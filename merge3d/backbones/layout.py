@@ -22,6 +22,7 @@ FRAME_TOKENS = 512
 class Layout(ABC):
     cell: int  # pixels along one side of a token
     largest: Shape  # a frame with as many tokens as any
+    miscopies = False  # whether its model garbles a number that the prompt has given it
     around: tuple[list[str], list[str]] = [], []  # tokens that the chat template leaves out
     joint = False  # whether each token depends on all of a scene's frames
     box = "bbox_2d"  # what the model answers with when asked where something is

@@ -17,6 +17,7 @@ from merge3d.towers.siglip import SigLIP
 
 
 class SmolVLMLayout(Layout):
+    miscopies = True
     around = ["<fake_token_around_image>", "<global-img>"], ["<fake_token_around_image>"]
 
     def __init__(self, config: PreTrainedConfig, frame_tokens: int = FRAME_TOKENS) -> None:

@@ -57,8 +57,8 @@ def fit(views: Views, pairs: np.ndarray) -> Fit:
     return Fit(float(np.minimum(gaps, WIDEST).mean()), int((gaps < CLOSE).sum()))
 
 
-def times_in_sight(views: Views, points: np.ndarray) -> int:
-    """How many of the views plainly show most of these world points."""
+def in_sight(views: Views, points: np.ndarray) -> np.ndarray:
+    """Whether each view plainly shows most of these world points."""
     local = (points - views.pose[:, None, :3, 3]) @ views.pose[:, :3, :3]
     x, y, z = np.moveaxis(local, 2, 0)
     fx, fy, cx, cy = views.lens.T[..., None]
@@ -66,8 +66,8 @@ def times_in_sight(views: Views, points: np.ndarray) -> int:
         column, row = np.round(cx + fx * x / z), np.round(cy + fy * y / z)
     inside = (z > 0) & (column >= 1) & (column < COLUMNS - 1) & (row >= 1) & (row < ROWS - 1)
     cells = np.where(inside, row * COLUMNS + column, 0).astype(int)
-    measured = np.take_along_axis(views.depth.reshape(len(cells), -1), cells, axis=1)
-    return int(((inside & (measured > z - 2 * HIDDEN)).mean(axis=1) > 0.6).sum())
+    measured = np.take_along_axis(views.depth.reshape(-1, ROWS * COLUMNS), cells, axis=1)
+    return (inside & (measured > z - 2 * HIDDEN)).mean(axis=1) > 0.6
 
 
 def _visible_gaps(views: Views, pairs: np.ndarray) -> np.ndarray:

@@ -32,9 +32,10 @@ LEAST_SIDE, LEAST_ASPECT = 0.12, 0.6  # of a crop: a share of the picture, and o
 CONTENDERS, CLOSE = 2, 0.65  # objects that may be the best one, and the share of the top score
 FURTHER_OPINIONS = 3  # on other objects. Each costs a pass of the index's model
 # A logistic regression on 199 queries about rooms, of which 88 named things that were there.
-PER_LOGIT, PER_OPINION, BIAS = 1.2, 1.9, -1.1
+PER_LOGIT, PER_OPINION, BIAS = 1.2, 1.9, -1.3
 # For a further object, what counted best in 58 rooms.
 PER_LIKENESS, PER_LEAD, MOST_LEAD, PER_SHORTFALL, FURTHER_BIAS = 3, 0.5, 1.5, 0.3, -1.35
+FRAGMENT = 0.8  # what counts against one that is seen once, or is tiny, beside the best one
 USUAL_SHORTFALL, SURE = 0.8, 0.35
 
 Opinion = Callable[[Sequence[Sighting]], float]
@@ -50,7 +51,7 @@ def confirm(candidates: list[Candidate], opinion: Opinion) -> list[Candidate]:
     """The best object, and the others that are of its kind. `candidates` are by their scores."""
     contenders = [c for c in candidates[:CONTENDERS] if c.score >= CLOSE * candidates[0].score]
     opinions = [opinion(each.group.sightings[:2]) for each in contenders]
-    odds = list(map(_odds_of_being_there, contenders, opinions))
+    odds = list(map(odds_of_being_there, (each.score for each in contenders), opinions))
     if max(odds, default=0) <= 0:
         return []
     place = odds.index(max(odds))
@@ -68,8 +69,9 @@ def confirm(candidates: list[Candidate], opinion: Opinion) -> list[Candidate]:
     return confirmed
 
 
-def _odds_of_being_there(candidate: Candidate, opinion: float) -> float:
-    score = min(candidate.score, 0.99)
+def odds_of_being_there(score: float, opinion: float) -> float:
+    """As a logit."""
+    score = min(score, 0.99)
     return PER_LOGIT * math.log(score / (1 - score)) + PER_OPINION * opinion + BIAS
 
 
@@ -77,6 +79,10 @@ def _odds_of_being_another(other: Candidate, best: Candidate) -> float:
     first, second = (each.group.sightings[0].vector[:-1] for each in (other, best))
     likeness = float(torch.cosine_similarity(first, second, dim=0))
     odds = math.log(other.score / best.score) + PER_LIKENESS * likeness
+    if other.group.lifted:
+        views = min(len(other.group.frames), 3) / min(len(best.group.frames), 6)
+        sizes = [math.hypot(*each.group.shape.size) for each in (other, best)]
+        odds -= FRAGMENT * ((views < 0.3) + (sizes[0] < sizes[1] / 4))
     return odds + PER_LEAD * min(other.lead, MOST_LEAD) + FURTHER_BIAS
 
 

@@ -11,14 +11,13 @@ from torch import Tensor
 from merge3d.cache import ByteCache
 from merge3d.capture.archive import Archive
 from merge3d.capture.depth import Depth
-from merge3d.capture.overlap import times_in_sight, views_of
 from merge3d.capture.reader import Reader
 from merge3d.capture.sequence import FrameList
 from merge3d.capture.surfaces import level_axes
 from merge3d.errors import InputError, NotFoundError
 from merge3d.index.objects import views
 from merge3d.index.objects.detector import BOXES
-from merge3d.index.objects.doubt import Candidate, SecondOpinion, confirm
+from merge3d.index.objects.doubt import Candidate, SecondOpinion, confirm, odds_of_being_there
 from merge3d.index.objects.joining import Group, join_by_looks, join_in_world
 from merge3d.index.objects.names import caption, label_of, singular
 from merge3d.index.objects.survey import Survey
@@ -30,7 +29,7 @@ Place = Archive | FrameList
 ID = re.compile(r"(.+)@[0-9a-f]{8}\.\d+")
 BEST_VIEWS = 3  # that give an object its score
 SYNONYM = 0.85  # the cosine from which on a word of the list means the same as the query
-LISTED = 0.15  # the score that a thing of the list needs somewhere, to be looked into
+LISTED, SURE = 0.15, 2  # for an inventory: a word's best score anywhere, and an object's odds
 WORDS_A_STEP = 8
 CACHE_BYTES = 2**29
 
@@ -102,14 +101,11 @@ class Finder:
         key = scene.revision(), None
         things = self._found.get(key)
         if things is None:
-            survey = self._survey(scene, cancelled)
-            scores, winners = survey.scores(self._words()).max(dim=2)
-            labels = [self._vocabulary[i] for i in winners[scores > LISTED].unique().tolist()]
-            every = [thing for label in labels for thing in self.find(scene, label, cancelled)]
             things = []
-            for thing in sorted(every, key=lambda thing: -thing.score):
+            for thing in self._sure_things(scene, cancelled):
                 if not any(are_one(thing, other) for other in things):
                     things.append(thing)
+            things.sort(key=lambda thing: -thing.score)
             self._remember(key, things)
         return things
 
@@ -127,6 +123,21 @@ class Finder:
         if not other:
             raise NotFoundError(f"{first!r:.100} and {second!r:.100} were found as one object")
         return Distance(one.gap_to(other), one, other)
+
+    def _sure_things(self, scene: Place, cancelled: Cancelled) -> list[Thing]:
+        """The surest first. Nobody has said that these are there, so each needs more evidence."""
+        survey = self._survey(scene, cancelled)
+        scores, winners = survey.scores(self._words()).max(dim=2)
+        least_views = 2 if survey.axes is not None and len(survey.frames) > views.FEW else 1
+        odds = []
+        for word in winners[scores > LISTED].unique().tolist():
+            for thing in self.find(scene, self._vocabulary[word], cancelled):
+                if len(thing.seen) >= least_views and thing.score > LISTED / 2:
+                    seen = self._opinion(
+                        thing.label, survey.frames, cancelled, thing.best_sightings
+                    )
+                    odds.append((odds_of_being_there(thing.score, seen), thing))
+        return [thing for sure, thing in sorted(odds, key=lambda pair: -pair[0]) if sure > SURE]
 
     def _named(self, scene: Place, text: str, cancelled: Cancelled) -> list[Thing]:
         if match := ID.fullmatch(text):
@@ -185,12 +196,8 @@ def _score(group: Group, survey: Survey) -> float:
     """The mean of its best views. A view that should show it, and does not, counts as 0."""
     scores = [sighting.score for sighting in group.sightings[:BEST_VIEWS]]
     missed = 0
-    if len(scores) < BEST_VIEWS and survey.axes is not None and group.lifted:
-        others = [
-            f for i, f in survey.frames.items() if i not in group.frames and f.voxels and f.coarse
-        ]
-        if others:
-            missed = times_in_sight(views_of(others), group.points[::50] @ survey.axes)
+    if len(scores) < BEST_VIEWS and group.lifted:
+        missed = survey.times_missed(group.points[::50], group.frames)
     return sum(scores) / min(BEST_VIEWS, len(scores) + missed)
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import combinations
 from statistics import median
 
 import numpy as np
@@ -58,6 +57,11 @@ class Group:
         seen = [base for base in bases if base is not None]
         return Shape3D.around(self.points, median(seen) if 4 * len(seen) >= len(bases) else None)
 
+    @cached_property
+    def ball(self) -> np.ndarray:
+        """The centre and the radius of one around it."""
+        return np.append(self.shape.centre, np.linalg.norm(self.shape.size) / 2)
+
     def __add__(self, other: "Group") -> "Group":
         sightings = sorted(self.sightings + other.sightings, key=lambda each: -each.score)
         lifted = sorted(self.lifted + other.lifted, key=lambda each: -each.sighting.score)
@@ -70,19 +74,21 @@ def join_in_world(
     """A sighting with no depth is left out. Two boxes in one frame are two things."""
     groups: list[Group] = []
     for lifted in _lift_all(sightings, depth_of, axes):
-        sighting = lifted.sighting
-        new = Group([sighting], [lifted], axes)
-        shares = [overlap(new, group) for group in groups]
-        best = int(np.argmax(shares)) if shares else 0
-        if not shares or shares[best] < SAME_THING:
+        new = Group([lifted.sighting], [lifted], axes)
+        share, place = max(
+            ((overlap(new, groups[i]), i) for i in _near(new, groups)), default=(0, 0)
+        )
+        if share < SAME_THING:
             groups.append(new)
-        elif sighting.frame not in groups[best].frames:
-            groups[best] += new
+        elif lifted.sighting.frame not in groups[place].frames:
+            groups[place] += new
     # Two sides of a sofa may meet only in views that came later.
-    while pair := next(filter(_are_one, combinations(groups, 2)), None):
-        groups = [group for group in groups if group is not pair[0] and group is not pair[1]]
-        groups.append(pair[0] + pair[1])
-    return groups
+    joined: list[Group] = []
+    for group in groups:
+        while same := [i for i in _near(group, joined) if _are_one(group, joined[i])]:
+            group = joined.pop(same[0]) + group
+        joined.append(group)
+    return joined
 
 
 def join_by_looks(sightings: Sequence[Sighting]) -> list[Group]:
@@ -103,8 +109,6 @@ def join_by_looks(sightings: Sequence[Sighting]) -> list[Group]:
 def overlap(first: Group, second: Group) -> float:
     """The share of one's points that lie on the other, whichever way round is more."""
     sizes = [float(np.linalg.norm(group.shape.size)) for group in (first, second)]
-    if np.linalg.norm(first.shape.centre - second.shape.centre) > sum(sizes) / 2 + 0.1:
-        return 0
     reach = float(np.clip(0.1 * min(sizes), 0.05, 0.15))
 
     def share(own: Group, other: Group) -> float:
@@ -115,8 +119,14 @@ def overlap(first: Group, second: Group) -> float:
     return max(share(first, second), share(second, first))
 
 
-def _are_one(pair: tuple[Group, Group]) -> bool:
-    first, second = pair
+def _near(own: Group, groups: list[Group]) -> list[int]:
+    """The places of those that it could overlap."""
+    balls = np.reshape([group.ball for group in groups], (-1, 4))
+    apart = np.linalg.norm(balls[:, :3] - own.ball[:3], axis=1)
+    return np.flatnonzero(apart < balls[:, 3] + own.ball[3] + 0.1).tolist()
+
+
+def _are_one(first: Group, second: Group) -> bool:
     together = len(first.frames & second.frames) / min(len(first.frames), len(second.frames))
     return overlap(first, second) >= (SAME_THING if together < 0.5 else PART)
 

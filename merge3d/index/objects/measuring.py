@@ -11,6 +11,7 @@ from merge3d.capture.shapes import distances
 from merge3d.capture.surfaces import level_axes
 from merge3d.errors import NotFoundError
 from merge3d.index.objects.finder import Finder, Place, are_one
+from merge3d.index.objects.names import plural, singular
 from merge3d.index.objects.phrases import CAMERA, Named
 from merge3d.index.objects.questions import Asked
 from merge3d.index.objects.thing import Thing
@@ -67,7 +68,9 @@ class Measurer:
                     continue  # it may be a part of the place, such as "in the kitchen"
                 things = [t for t in self._placed(each.label) if _least_gap(t, places) < BESIDE]
                 where = f" on or by the {each.near}"
-            text = f"The number of {each.label}{where} is {len(things)}."
+            held = f"is 1 {singular(each.label)}"
+            held = held if len(things) == 1 else f"are {len(things)} {plural(each.label)}"
+            text = f"There {held}{where}."
             facts.append(_fact("count", text, things, count=len(things)))
         return facts
 
@@ -115,6 +118,8 @@ class Measurer:
 
     def _size(self, named: list[Named]) -> list[Measurement]:
         text = self._asked.text
+        for each in named:  # a "long table" is not asked for its length
+            text = text.replace(each.label, "")
         if re.search(r"\b(?:off|above|from) the (?:floor|ground)", text):
             return []
         sides = [side for words, side in SIDES.items() if re.search(rf"\b(?:{words})", text)]

@@ -30,6 +30,11 @@ def singular(label: str) -> str:
     return " ".join([*before, word]) + of + rest
 
 
+def plural(label: str) -> str:
+    is_plural = singular(label) != label or label.endswith("s") or " of " in label
+    return label if is_plural else label + ("es" if re.search("(ch|sh|x)$", label) else "s")
+
+
 def caption(label: str) -> str:
     return f"a photo of a {label}"
 

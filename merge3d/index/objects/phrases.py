@@ -37,7 +37,8 @@ _ENDS = _ARTICLES | _PLACES | _GRAMMAR
 _COMPOUNDS = {"trash can", "garbage can", "watering can", "soda can", "tv stand", "night stand"}
 _USER = _words("me us here camera robot position location")
 _NO_THING = re.compile(
-    rf"(?:.*[ -])?(?:{UNITS}|{NEARER}|{LARGER}|distances?|gap|sizes?|dimensions?|height|width|length"
+    rf"(?:.*[ -])?(?:{UNITS}|{NEARER}|{LARGER}|distances?|gap|sizes?|dimensions?"
+    r"|height|width|length"
     r"|measurements?|number|space|spacing|clearance|separation|left|right|back|front|middle|way"
     r"|side|direction|points?|surfaces?|edges?|cent(?:er|re)s?|line|path|objects?|things?|items?"
     r"|ones|room|scene|place|video|walk|capture|scan|images?|frames|views?|word|phrase|letter"

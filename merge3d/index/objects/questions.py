@@ -37,6 +37,11 @@ _ABOUT_OTHER_THINGS = re.compile(
 )
 _CHOICE = re.compile(r"(?:^|\s)\(?[a-f][.):] ([a-z][a-z -]*?)(?=\s*(?:$|,|\(?[a-f][.):]))", re.M)
 _FOLLOWS = re.compile(r"(?:and|(?:and )?(?:what|how) about)(?: (?:to|from))? (?:the )?[\w -]+\W*")
+_ASKS_MORE = re.compile(
+    r"(?:^|\s)\(?[a-f][.):] |\b(?:json|letter|option|yes|why|explain|describe|also|then|fit)\b"
+    r"|.\band (?:what|which|where|how|is|are|tell)\b(?! about)"
+    r"|(?:^|[.,] )(?:is|are|does|do|will|would|could)\b(?! you)(?!.* or )"
+)
 _REFERS_BACK = re.compile(r"\b(?:it|its|they|them|that one)\b")
 
 
@@ -92,3 +97,9 @@ def _asked(kind: str, question: str, sentences: list[str], text: str) -> Asked:
 
 def _needed(kind: str | None) -> int:
     return 2 if kind in ("distance", "nearest") else 1
+
+
+def wants_only_the_measurement(turn: str) -> bool:
+    """Whether it asks nothing else, offers no choices by letter, and is not one of yes or no."""
+    text = turn.lower()
+    return text.count("?") < 2 and len(text) < LONGEST and not _ASKS_MORE.search(text)

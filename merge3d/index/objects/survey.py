@@ -1,6 +1,7 @@
 """A scene as the detector has described it, and the boxes in it that match a text."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -8,10 +9,12 @@ import torch
 from torch import Tensor
 from torchvision.ops import box_area, box_convert, box_iou
 
+from merge3d.capture.overlap import Views, in_sight, views_of
 from merge3d.capture.stored import StoredFrame
 
 LEAST_SCORE, OF_THE_BEST = 0.02, 0.15  # of a box that is considered
-MOST_SIGHTINGS = 160
+SIGHTINGS, SIGHTINGS_A_VIEW = 120, 2  # that a query follows up: the best ones
+IN_REACH = 12  # metres, within which a view may be expected to show a thing
 OTHER_SCORE, OTHER_SIZE = 0.1, 0.5  # what makes a box another, smaller thing
 SAME_BOX, WITHIN = 0.5, 0.92  # an overlap over the union, and over the smaller box
 
@@ -63,7 +66,8 @@ class Survey:
     def sightings(self, scores: Tensor) -> list[Sighting]:
         """Best first. `scores` is [views, BOXES]."""
         least = max(LEAST_SCORE, OF_THE_BEST * float(scores.max()))
-        best = scores.flatten().topk(min(4 * MOST_SIGHTINGS, scores.numel())).values
+        most = SIGHTINGS + SIGHTINGS_A_VIEW * len(self.frames)
+        best = scores.flatten().topk(min(4 * most, scores.numel())).values
         wanted = scores >= max(least, float(best[-1]))
         found, indices = [], list(self.frames)
         for view in wanted.any(dim=1).nonzero()[:, 0].tolist():
@@ -74,7 +78,22 @@ class Survey:
                 score = float(scores[view, number])
                 others = self._others(view, number, scores[view])
                 found.append(Sighting(indices[view], number, score, box, vector.float(), others))
-        return sorted(found, key=lambda sighting: -sighting.score)[:MOST_SIGHTINGS]
+        return sorted(found, key=lambda sighting: -sighting.score)[:most]
+
+    def times_missed(self, points: np.ndarray, found_in: set[int]) -> int:
+        """How many other views plainly show these points, which are in the level axes."""
+        indices, views = self._measured
+        if views is None:
+            return 0
+        points = points @ self.axes
+        near = np.linalg.norm(views.pose[:, :3, 3] - points[0], axis=1) < IN_REACH
+        showing = indices[near][in_sight(Views(*(part[near] for part in views)), points)]
+        return len(set(showing.tolist()) - found_in)
+
+    @cached_property
+    def _measured(self) -> tuple[np.ndarray, Views | None]:
+        frames = {i: frame for i, frame in self.frames.items() if frame.voxels and frame.coarse}
+        return np.array(list(frames)), views_of(list(frames.values())) if frames else None
 
     def _others(self, view: int, number: int, scores: Tensor) -> np.ndarray:
         boxes, named = self.boxes[view], self.named[view]

@@ -28,6 +28,7 @@ class Thing:
     size: list[float] | None  # its length, width and height
     bbox_3d: list[float] | None
     surface: np.ndarray | None = field(repr=False, compare=False)  # world points on it
+    best_sightings: list[Sighting] = field(repr=False, compare=False)
     sighting_ids: frozenset[str] = field(repr=False, compare=False)  # each of which names it
 
     @classmethod
@@ -45,8 +46,9 @@ class Thing:
             bounds = group.shape.in_world(group.axes)
             surface = group.points[group.shape.holds(group.points, 0.02)] @ group.axes
             place = bounds[:3], bounds[3:6], bounds, surface
-        seen, names = sorted(group.frames), frozenset(map(name, group.sightings))
-        return cls(name(best), label, score, best.frame, box, frame.time, seen, *place, names)
+        seen = sorted(group.frames)
+        evidence = group.sightings[:2], frozenset(map(name, group.sightings))
+        return cls(name(best), label, score, best.frame, box, frame.time, seen, *place, *evidence)
 
     def facts(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in FACTS}

@@ -38,6 +38,7 @@ from vllm.renderers.hf import (
     safe_apply_chat_template,
 )
 from vllm.renderers.inputs.preprocess import parse_dec_only_prompt
+from vllm.sampling_params import StructuredOutputsParams
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.async_utils import make_async
 from vllm.utils.cpu_resource_utils import get_cgroup_memory_limit
@@ -94,6 +95,15 @@ class EngineRequest:
         self.input["arrival_time"] = self._arrival
         truncation = self._request.build_tok_params(self._model)
         self._engine.renderer._truncate_expanded_prompt(self.input, truncation)
+
+    def limit_to(self, answers: list[str]) -> None:
+        """The model may give only one of these, unless the client has shaped the answer itself."""
+        request = self._request
+        shaping = "tools", "use_beam_search", "min_tokens", "ignore_eos", "continue_final_message"
+        if isinstance(request, TokenizeChatRequest) or any(getattr(request, n, 0) for n in shaping):
+            return
+        if request.extract_structured_outputs() is None and not getattr(request, "text", None):
+            request.structured_outputs = StructuredOutputsParams(choice=answers)
 
     async def check(self, shift: int) -> None:
         """vLLM's own checks, ahead of their time. An answer's positions are `shift` further on."""

@@ -16,11 +16,12 @@ from merge3d.capture.reader import Files
 from merge3d.errors import InputError
 from merge3d.index.objects.finder import Finder
 from merge3d.index.objects.measuring import Measurement
+from merge3d.index.objects.questions import wants_only_the_measurement
 from merge3d.options import Options
 from merge3d.prompt import Prompt
 from merge3d.scene import Scene, Shape
 from merge3d_server.adapters.api import EngineRequest
-from merge3d_server.prompting.measurements import measure, with_facts
+from merge3d_server.prompting.measurements import measure, right_answers, with_facts
 from merge3d_server.prompting.media import MediaLoader
 from merge3d_server.prompting.segments import Group, assemble
 from merge3d_server.prompting.turns import Turn, asking_turns, check_turns, write_messages
@@ -73,6 +74,9 @@ class PromptBuilder:
         questions = [turns[place].text for place in asking]
         shown = await self._media.load(media, options, payloads, questions)
         measured = dict(zip(asking, await self._measure(shown, questions, options), strict=False))
+        newest = measured.get(len(turns) - 1)
+        if newest and self._layout.miscopies and wants_only_the_measurement(questions[-1]):
+            engine.limit_to(right_answers(newest))
         turns = [with_facts(turn, measured.get(place, [])) for place, turn in enumerate(turns)]
         by_turn = dict(zip(asking, shown.by_turn, strict=True))
         messages, order = write_messages(turns, shown.by_medium, by_turn, options.frame_labels)

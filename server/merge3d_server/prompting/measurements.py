@@ -1,5 +1,6 @@
 """What the server measures for a conversation, and how the model is told."""
 
+import re
 from collections.abc import Sequence
 
 from merge3d.capture.loader import Loaded
@@ -28,15 +29,26 @@ def measure(
 
 
 def with_facts(turn: Turn, measurements: list[Measurement]) -> Turn:
-    """They stand after the turn's frames, and before its question. A verdict stands alone."""
+    """They stand after the turn's frames."""
     if not measurements:
         return turn
+    place = max((at + 1 for at, part in enumerate(turn.parts) if part is None), default=0)
+    facts = f"Measured: {_told(measurements)}\n"
+    return turn._replace(parts=[*turn.parts[:place], facts, *turn.parts[place:]])
+
+
+def right_answers(measurements: list[Measurement]) -> list[str]:
+    """The facts as a sentence, and a lone number also with its unit or bare."""
+    told = _told(measurements)
+    amounts = re.findall(r" (\d[\d.]*)( (?:m|cm|mm|feet|inches)\b)?", told)
+    answers = [told]
+    if len(amounts) == 1:
+        number, unit = amounts[0]
+        answers += [number + end for end in ("", ".", unit, f"{unit}.")]
+    return [f" {answer}" for answer in dict.fromkeys(answers)]
+
+
+def _told(measurements: list[Measurement]) -> str:
+    """A verdict stands alone, since its figures would lead a small model astray."""
     is_verdict = measurements[-1]["kind"] in ("nearest", "farthest", "comparison")
-    told = measurements[-1:] if is_verdict else measurements
-    facts = f"Measured: {' '.join(each['text'] for each in told)}\n"
-    last_text = max(place for place, part in enumerate(turn.parts) if part)
-    media = [place for place, part in enumerate(turn.parts) if part is None]
-    place = media[-1] + 1 if media else 0
-    return turn._replace(
-        parts=[*turn.parts[:place], "\n" * (place > last_text) + facts, *turn.parts[place:]]
-    )
+    return " ".join(each["text"] for each in (measurements[-1:] if is_verdict else measurements))
