@@ -173,7 +173,7 @@ class Bench:
                 "slowest query (s)": max(first),
             }
             row |= {"median": median(first), "again": seconds(partial(scene.objects, things[0]))}
-            yield row | {"inventory": seconds(scene.objects)}
+            yield row | ({"inventory": seconds(scene.objects)} if count < 1000 else {})
             scene.delete()
         scene, times = self._scene("walk"), defaultdict[str, list[float]](list)
         for number in range(10):

@@ -1,11 +1,9 @@
-"""How far is the door from the desk?  python measure.py CAPTURE"""
+"""From a capture to an answer in metres:  python measure.py CAPTURE"""
 
-import math
-import os
 import sys
 
 from merge3d_client import Client
 
-scene = Client(os.environ.get("MERGE3D_URL", "http://127.0.0.1:8000")).scene(sys.argv[1])
-door, desk = scene.find("door"), scene.find("desk")
-print(f"{math.dist(door.point, desk.point):.2f} m")
+scene = Client().scene(sys.argv[1])
+print(scene.ask("How far is the sofa from the table?").read())
+print(f"{scene.distance('sofa', 'table'):.2f} m;", scene.objects("sofa")[0].size)

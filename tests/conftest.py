@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 from examples.room import render
 from merge3d.backbones import CPU_MODEL
 from merge3d.encoder import Encoder
-from tests.support.clip import write_clip
+from tests.support.clip import write_clip, write_owl
 from tests.support.kit import KIT, write_checkpoint
 from tests.support.parity import Reference
 from tests.support.servers import MERGE3D, Server
@@ -26,18 +26,19 @@ settings.load_profile("seeded")
 
 KEY = "test-key-5f1c"
 SERVERS = "smol", "tiny", "small", "qwen", "server"  # the fixtures that start one
+BESIDE_SMALL_SERVERS = "test_benchmarks.py", "test_formats.py", "test_media.py", "test_twins.py"
 
 
 def pytest_itemcollected(item):
-    """`run.sh` has one process for the small servers, and one for SmolVLM2 and the library."""
+    """`run.sh` has one process for the small servers, and one for SmolVLM2. They share the rest."""
     chosen = getattr(item, "callspec", None) and item.callspec.params.get("either")
     used = {*item.fixturenames, chosen}
     if used & set(SERVERS):
         item.add_marker("server")
     if used & {"smol", "smol_encoder"}:
         item.add_marker("heavy")
-    elif item.get_closest_marker("server"):
-        item.add_marker("small_server")
+    elif item.get_closest_marker("server") or item.path.name in BESIDE_SMALL_SERVERS:
+        item.add_marker("second_half")
 
 
 @pytest.fixture(scope="session")
@@ -65,17 +66,22 @@ def clip_path(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def owl_path(tmp_path_factory):
+    return write_owl(tmp_path_factory.mktemp("owl"))
+
+
+@pytest.fixture(scope="session")
 def tiny_encoder(tiny_path):
     return Encoder.load(str(tiny_path), "cpu")
 
 
 @pytest.fixture(scope="session")
-def tiny(tiny_path, clip_path):
+def tiny(tiny_path, clip_path, owl_path):
     """Tiny VG-LLM with a key, and otherwise the default settings but for short prefill chunks."""
     command = [MERGE3D, "serve", tiny_path, "--served-model-name", "tiny", "--dtype", "float32"]
     command += ["--max-num-batched-tokens", 200, "--max-num-seqs", 32, "--stall-seconds", 3]
     command += ["--mm-tensor-ipc", "torch_shm"]  # as on a GPU
-    command += ["--index-model", clip_path]
+    command += ["--index-model", clip_path, "--detector-model", owl_path]
     no_compiler = {"CXX": "/absent", "TORCHINDUCTOR_CACHE_DIR": str(tiny_path / "kernels")}
     with Server(command, no_compiler, KEY) as s:
         yield s

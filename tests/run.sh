@@ -6,9 +6,9 @@ if (($#)); then exec .venv/bin/pytest "$@"; fi
 log=$(mktemp)
 trap 'rm -f "$log"' EXIT
 export OMP_NUM_THREADS=1 VLLM_CPU_OMP_THREADS_BIND=nobind  # each half has a core
-.venv/bin/pytest -m "not slow and small_server" -p no:cacheprovider >"$log" 2>&1 &
+.venv/bin/pytest -m "not slow and second_half" -p no:cacheprovider >"$log" 2>&1 &
 other=$!
-.venv/bin/pytest -m "not slow and not small_server"
+.venv/bin/pytest -m "not slow and not second_half"
 first=$?
 wait "$other"
 second=$?

@@ -6,7 +6,7 @@ import numpy as np
 
 TURNS = np.radians(np.arange(0, 90, 3))
 OUTLIERS = 0.01  # of the points, at each end of each axis
-MOST_POINTS = 1500
+MOST_POINTS, TURNED_POINTS = 1500, 300  # that stand for a thing, and that decide its turn
 SLAB, LEAST_TOP = 0.035, 0.5  # metres: half of a level face's thickness, and its least length
 
 
@@ -20,8 +20,9 @@ class Shape3D(NamedTuple):
     @classmethod
     def around(cls, points: np.ndarray, base: float | None = None) -> Self:
         """With the smallest footprint. It reaches down to `base`, on which the thing stands."""
-        along = points[:, :2] @ np.stack([np.cos(TURNS), np.sin(TURNS)])
-        across = points[:, :2] @ np.stack([-np.sin(TURNS), np.cos(TURNS)])
+        some = points[:: len(points) // TURNED_POINTS + 1, :2]
+        along = some @ np.stack([np.cos(TURNS), np.sin(TURNS)])
+        across = some @ np.stack([-np.sin(TURNS), np.cos(TURNS)])
         lengths, widths = (np.diff(_ends(values), axis=0)[0] for values in (along, across))
         best = ((lengths + 0.05) * (widths + 0.05)).argmin()
         angle = TURNS[best] + np.pi / 2 * (widths[best] > lengths[best])
@@ -88,4 +89,5 @@ def angles_of(turn: np.ndarray) -> list[float]:
 
 
 def _ends(values: np.ndarray) -> np.ndarray:
-    return np.quantile(values, [OUTLIERS, 1 - OUTLIERS], axis=0)
+    beyond = round(OUTLIERS * (len(values) - 1))
+    return np.sort(values, axis=0)[[beyond, -1 - beyond]]

@@ -16,6 +16,7 @@ PLANES = 4  # the most that are taken out
 PLANE_SHARE = 0.12  # of the ring, what a plane must hold
 FLAT_SHARE, UNCOVERED = 0.5, 0.25  # of the box: what a flat thing fills, and what others leave
 HIGHEST = 1.0  # metres over a floor, from which on a thing may hang
+ISLAND_CELLS = 12  # along a thing. A gap of two of them parts it from another
 LEAST_POINTS = 12
 _PAIRS = np.random.default_rng(0).random(
     (2, 48)
@@ -80,6 +81,7 @@ def surface_in(
     if chosen.sum() < (FLAT_SHARE * own.sum() if is_flat else LEAST_POINTS):
         return None
     main = chosen & _main_layer(z, weights * chosen, float(np.hypot(*spans)))
+    main[main] = _main_island(points[main, :2], weights[main])
     return Surface(points[main], _base(points[main], points, planes, on_planes), is_flat)
 
 
@@ -107,7 +109,7 @@ def _planes(ring: np.ndarray, tolerance: float) -> np.ndarray:
         best = near.sum(axis=0).argmax()
         if near[:, best].sum() < least:
             break
-        found.append([*normals[best], np.median(heights[near[:, best], best])])
+        found.append([*normals[best], heights[near[:, best], best].mean()])
         ring = ring[~near[:, best]]
     return np.reshape(found, (-1, 4))
 
@@ -130,11 +132,22 @@ def _main_layer(z: np.ndarray, weights: np.ndarray, span: float) -> np.ndarray:
     return layers[bins] == main
 
 
+def _main_island(ground: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Seen from above, the unbroken piece that holds the most: a sofa, not the table before it."""
+    side = max(float(np.ptp(ground, axis=0).max()) / ISLAND_CELLS, 0.1)
+    cells, own = np.unique((ground - ground.min(axis=0)) // side @ [1, 1j], return_inverse=True)
+    touch = np.abs(cells[:, None] - cells) < 1.5
+    islands = np.arange(len(cells))
+    while ((spread := np.where(touch, islands, len(cells)).min(axis=1)) < islands).any():
+        islands = spread
+    return islands[own] == np.bincount(islands[own], weights).argmax()
+
+
 def _base(
     thing: np.ndarray, points: np.ndarray, planes: np.ndarray, on_planes: np.ndarray
 ) -> float | None:
     """The level plane below it. Legs may be thin or hidden, but only a wall holds a thing up."""
-    bottom = np.quantile(thing[:, 2], 0.1)
+    bottom = np.sort(thing[:, 2])[len(thing) // 10]
     is_level = planes[:, 2] == 1
     walls = planes[~is_level]
     may_hang = (np.abs(thing @ walls[:, :3].T - walls[:, 3]) < 0.15).any()
@@ -147,4 +160,6 @@ def _base(
 
 
 def _weighted_median(values: np.ndarray, weights: np.ndarray) -> float:
-    return float(np.quantile(values, 0.5, weights=weights, method="inverted_cdf"))
+    order = values.argsort()
+    sums = weights[order].cumsum()
+    return float(values[order[sums.searchsorted(sums[-1] / 2)]])

@@ -4,7 +4,7 @@ import io
 import json
 import math
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, product
 from types import SimpleNamespace
 
 import numpy as np
@@ -138,9 +138,13 @@ def test_depth_goes_with_a_photos_stored_pixels(tiny_encoder, orientation):
 def test_a_box_is_measured_on_its_object():
     shot = captures.measure(-0.6, 480, 360)
     corners = np.array([project(shot, (x, y, -2.94)) for x in (2.2, 3.1) for y in (0.9, 2.1)])
-    place = locate_box(depth_of(shot), [*corners.max(0), *corners.min(0)])
+    place = locate_box(depth_of(shot), [*corners.max(0), *corners.min(0)], [0, 1, 0])
     assert math.dist(place["point"], (2.65, 1.5, -2.94)) < 0.06
-    assert place["bbox_3d"] == pytest.approx([2.65, 1.5, -2.95, 0.9, 1.2, 0.05, 0, 0, 0], abs=0.15)
+    assert place["bbox_3d"][:6] == pytest.approx([2.65, 1.5, -2.95, 0.9, 0.05, 1.2], abs=0.15)
+    shot = captures.measure(0.1, 480, 360)
+    table = [project(shot, point) for point in product((-0.7, 0.7), (0, 0.48), (-0.4, -1.1))]
+    place = locate_box(depth_of(shot), [*np.min(table, 0), *np.max(table, 0)], [0, 1, 0])
+    assert place["bbox_3d"][:6] == pytest.approx([0, 0.24, -0.75, 1.4, 0.7, 0.48], abs=0.08)
     for target, reason in ([480.5, 9], "outside"), ([9, 9], "no depth"):
         with pytest.raises(InputError, match=reason):
             locate_pixel(depth_of(shot, Image.new("I;16", (4, 3))), target)

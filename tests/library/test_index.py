@@ -56,10 +56,8 @@ def test_any_text_is_a_query_and_no_text_is_none():
 
 
 def picks(scores, count, facts):
-    frames = [
-        SimpleNamespace(**{"camera": None, "time": None, "no_metres": None} | each)
-        for each in facts
-    ]
+    blank = {"camera": None, "time": None, "no_metres": None, "coarse": b"", "voxels": b""}
+    frames = [SimpleNamespace(**blank | each) for each in facts]
     sequence = FrameSequence([FrameList(frames)], [len(frames)])
     return _pick(torch.tensor(scores), torch.eye(len(frames)), sequence, count)
 

@@ -84,6 +84,7 @@ def test_with_no_index_nothing_is_chosen_by_a_question(server):
     assert post_chat(server, part(f"scene:{scene}"), "Why?", show=[-1]).headers["X-Frames"] == "33"
     assert_error(post_chat(server, *small(), focus=1), 400, "--index-model")
     assert_error(server.http.get(f"/v1/scenes/{scene}/search?query=door"), 400, "--index-model")
+    assert_error(server.http.get(f"/v1/scenes/{scene}/objects"), 400, "--detector-model")
     server.http.delete(f"/v1/scenes/{scene}")
 
 

@@ -134,6 +134,7 @@ def test_vllms_own_parameters_with_a_chunked_scene(tiny, data, names):
         ("GET", "/v1/scenes/{scene_id}"),
         ("GET", "/v1/scenes/{scene_id}/frames"),
         ("DELETE", "/v1/scenes/{scene_id}"),
+        ("GET", "/v1/scenes/{scene_id}/objects"),
         ("GET", "/v1/scenes/{scene_id}/merge"),
         ("GET", "/v1/scenes/{scene_id}/merge.png"),
     ],

@@ -41,7 +41,7 @@ def small(checkpoint, clip_path):
     merger.save(file.with_name("merger"))
     flags = ["--max-requests", 3, "--max-body-mb", 1, "--scene-store-mb", 1, "--retention", 0.5]
     flags += ["--allowed-local-media-path", A.parent, "--dtype", "float32", "--fit", "crop"]
-    flags += ["--index-model", clip_path]
+    flags += ["--index-model", clip_path, "--detector-model", "none"]
     flags += ["--merger", file.with_name("merger"), "--allowed-origins", '["https://app.example"]']
     with Server([MERGE3D, "serve", file.parent, *flags]) as server:
         yield server

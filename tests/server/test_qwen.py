@@ -148,7 +148,7 @@ def qwen(request, tmp_path_factory, tiny_path, clip_path):
     folder, parts = write_qwen(tmp_path_factory.mktemp(request.param), request.param), {}
     flags = ["--dtype", "float32", "--max-num-batched-tokens", 61, "--max-num-seqs", 8]
     flags += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
-    flags += ["--index-model", clip_path]
+    flags += ["--index-model", clip_path, "--detector-model", "none"]
     if request.param == "qwen3_vl":
         flags += ["--mm-tensor-ipc", "torch_shm"]  # as on a GPU
     if request.param == "qwen2_5_vl":

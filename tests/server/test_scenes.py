@@ -8,7 +8,6 @@ import re
 import resource
 import shutil
 import sqlite3
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -24,7 +23,7 @@ from merge3d.errors import InputError, InputWarning
 from merge3d_client import AsyncClient, Client
 from merge3d_server.settings import Settings
 from merge3d_server.store import SceneStore, id_of
-from tests.clients.test_clients import EXAMPLES, run
+from tests.clients.test_clients import run
 from tests.library.test_archive import STORED
 from tests.support import captures, media_files
 from tests.support.calls import (
@@ -395,10 +394,3 @@ def test_the_commands(tiny, room):
     ] and (reply["frames"], len(reply["keyframes"])) == (3, 2)
     command("scenes", "delete", "my room")
     assert_error(tiny.http.get("/v1/scenes/my room"), 404)
-
-
-def test_the_measuring_example(smol, room):
-    code, out, err = run(smol, sys.executable, EXAMPLES / "measure.py", room)
-    assert code == 0 and 0 <= float(out.removesuffix(" m\n")) < 12, err
-    example = (EXAMPLES / "measure.py").read_text().splitlines()[-2:]
-    assert "\n".join(example) in (EXAMPLES.parent / "docs/captures.md").read_text()

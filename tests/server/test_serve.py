@@ -76,6 +76,8 @@ def test_the_set_up_changes_with_whatever_could_change_an_answer(checkpoint, mon
         (["--retention", "30"], r"retention must be a number in \(0, 1\]"),
         (["--max-frames", "0"], "--max-frames"),
         (["--index-model", "facebook/dinov2-small"], "index model.*cannot be loaded.*or none"),
+        (["--detector-model", "google/siglip-base-patch16-224"], "detector.*not OWL-ViT.*or none"),
+        (["--vocabulary", "absent.txt"], "--vocabulary cannot be read"),
         (["--index-model", "none", "--focus", "2"], "focus needs an index"),
         (["--api-server-count", "2"], "stored scenes"),
         (["--encoder-devices", "cpu", "cuda:99"], "no cuda:99; the devices are cpu"),

@@ -89,8 +89,7 @@ def server(checkpoint, tiny, clip_path):
         "serve",
         checkpoint("tiny-v1", shard_mb=8),
         *flags,
-        "--index-model",
-        clip_path,
+        *("--index-model", clip_path, "--detector-model", "none"),
     ]
     with Server(command, {"XDG_DATA_HOME": tiny.data.name}) as server:
         yield server

@@ -23,7 +23,7 @@ from merge3d.index.objects.names import caption, label_of, singular
 from merge3d.index.objects.survey import Survey
 from merge3d.index.objects.thing import Thing
 from merge3d.index.search import Index, stacked
-from merge3d.media.decoder import Cancelled
+from merge3d.media.decoder import Cancelled, check_cancelled
 
 Place = Archive | FrameList
 ID = re.compile(r"(.+)@[0-9a-f]{8}\.\d+")
@@ -85,6 +85,7 @@ class Finder:
         """Best first. There are none if the scene does not show it."""
         if not (label := singular(label_of(text))):
             raise InputError("the query is empty")
+        check_cancelled(cancelled)
         key = scene.revision(), label
         things = self._found.get(key)
         if things is None:

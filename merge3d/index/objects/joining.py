@@ -16,7 +16,8 @@ from merge3d.index.objects.survey import Sighting
 
 SAME_THING = 0.4  # of the smaller one's points, what must lie at the other
 PART = 0.75  # and what must, if frames show the two in separate boxes
-VOTERS = 12  # an object's best sightings, which give it its shape
+VOTERS, WEAKEST = 12, 0.35  # the sightings that shape an object, and their share of its best score
+IN_THE_WAY = 0.25  # metres
 EDGE = 0.02  # of a picture. A box that ends within it is cut off by the picture
 
 
@@ -44,12 +45,13 @@ class Group:
     def points(self) -> np.ndarray:
         """What one box took from the background lies outside of the other views' boxes."""
         assert self.axes is not None
-        voters = self.lifted[:VOTERS]
+        least = WEAKEST * self.lifted[0].sighting.score
+        voters = [each for each in self.lifted[:VOTERS] if each.sighting.score >= least]
+        if len(voters) == 1:
+            return _without_clutter(thinned(voters[0].surface.points))
         points = thinned(np.concatenate([each.surface.points for each in voters]))
-        votes = sum(_vote(each, points @ self.axes) for each in voters)
-        points = points[votes >= 0] if np.mean(votes >= 0) > 0.2 else points
-        top = level_top(points)
-        return points if top is None else points[points[:, 2] < top + SLAB]
+        votes = sum(_vote(each, points @ self.axes, self.axes) for each in voters)
+        return _without_clutter(points[votes >= 0] if np.mean(votes >= 0) > 0.2 else points)
 
     @cached_property
     def shape(self) -> Shape3D:
@@ -119,6 +121,11 @@ def overlap(first: Group, second: Group) -> float:
     return max(share(first, second), share(second, first))
 
 
+def _without_clutter(points: np.ndarray) -> np.ndarray:
+    top = level_top(points)
+    return points if top is None else points[points[:, 2] < top + SLAB]
+
+
 def _near(own: Group, groups: list[Group]) -> list[int]:
     """The places of those that it could overlap."""
     balls = np.reshape([group.ball for group in groups], (-1, 4))
@@ -159,8 +166,11 @@ def _lift(
     return Lifted(sighting, surface, depth, box) if surface else None
 
 
-def _vote(voter: Lifted, points: np.ndarray) -> np.ndarray:
-    """Its score for the world points in its box, and less that for the rest of its picture."""
+def _vote(voter: Lifted, points: np.ndarray, axes: np.ndarray) -> np.ndarray:
+    """Its score for the world points in its box, and less that for the rest of its picture.
+
+    A point in the box that is well before the thing is something that stands in the way.
+    """
     camera, size = voter.depth.camera, np.array(voter.depth.size)
     pose = np.array(camera.pose)
     x, y, z = ((points - pose[:3, 3]) @ pose[:3, :3]).T
@@ -168,6 +178,8 @@ def _vote(voter: Lifted, points: np.ndarray) -> np.ndarray:
         pixels = np.stack(pixels_of(camera, x / z, y / z), axis=1)
     slack = EDGE * size
     in_box = ((pixels > voter.box[:2] - slack) & (pixels < voter.box[2:] + slack)).all(axis=1)
+    nearest = ((voter.surface.points @ axes - pose[:3, 3]) @ pose[:3, 2]).min()
+    in_box &= z > nearest - IN_THE_WAY
     in_view = (z > 0) & ((pixels > slack) & (pixels < size - slack)).all(axis=1)
     # What something nearer hides from this view may well belong to the object.
     is_hidden = voter.depth.at(*np.nan_to_num(pixels).T) < z - 0.1
