@@ -26,7 +26,7 @@ settings.load_profile("seeded")
 
 KEY = "test-key-5f1c"
 SERVERS = "smol", "tiny", "small", "qwen", "server"  # the fixtures that start one
-BESIDE_SMALL_SERVERS = "test_benchmarks.py", "test_formats.py", "test_media.py", "test_twins.py"
+BESIDE_SMALL_SERVERS = "benchmarks", "check", "formats", "media", "objects", "store", "twins"
 
 
 def pytest_itemcollected(item):
@@ -37,7 +37,10 @@ def pytest_itemcollected(item):
         item.add_marker("server")
     if used & {"smol", "smol_encoder"}:
         item.add_marker("heavy")
-    elif item.get_closest_marker("server") or item.path.name in BESIDE_SMALL_SERVERS:
+    elif (
+        item.get_closest_marker("server")
+        or item.path.stem.removeprefix("test_") in BESIDE_SMALL_SERVERS
+    ):
         item.add_marker("second_half")
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from merge3d.capture.reader import Reader
 from merge3d.capture.stored import StoredFrame
-from merge3d.index.objects.joining import Group
+from merge3d.index.objects.joining import Joined
 from merge3d.index.objects.names import caption
 from merge3d.index.objects.survey import Sighting
 from merge3d.index.search import Index
@@ -43,7 +43,7 @@ Opinion = Callable[[Sequence[Sighting]], float]
 
 class Candidate(NamedTuple):
     score: float
-    group: Group
+    group: Joined
     lead: float  # in logits, of the query over the best other name for it
 
 

@@ -18,7 +18,7 @@ from merge3d.errors import InputError, NotFoundError
 from merge3d.index.objects import views
 from merge3d.index.objects.detector import BOXES
 from merge3d.index.objects.doubt import Candidate, SecondOpinion, confirm, odds_of_being_there
-from merge3d.index.objects.joining import Group, join_by_looks, join_in_world
+from merge3d.index.objects.joining import Joined, join_by_looks, join_in_world
 from merge3d.index.objects.names import caption, label_of, singular
 from merge3d.index.objects.survey import Survey
 from merge3d.index.objects.thing import Thing
@@ -151,7 +151,7 @@ class Finder:
         (query,), words = self._boxes.text_vectors([caption(label)]), self._words()
         rivals = words[words[:, :-1] @ query[:-1] < SYNONYM]
 
-        def ranked(groups: list[Group]) -> list[Candidate]:
+        def ranked(groups: list[Joined]) -> list[Candidate]:
             scored = [Candidate(_score(g, survey), g, _lead(g, query, rivals)) for g in groups]
             return sorted(scored, key=lambda candidate: -candidate.score)
 
@@ -193,7 +193,7 @@ class Finder:
         self._found.put(key, things, 1024 + 2**16 * len(things))
 
 
-def _score(group: Group, survey: Survey) -> float:
+def _score(group: Joined, survey: Survey) -> float:
     """The mean of its best views. A view that should show it, and does not, counts as 0."""
     scores = [sighting.score for sighting in group.sightings[:BEST_VIEWS]]
     missed = 0
@@ -202,7 +202,7 @@ def _score(group: Group, survey: Survey) -> float:
     return sum(scores) / min(BEST_VIEWS, len(scores) + missed)
 
 
-def _lead(group: Group, query: Tensor, rivals: Tensor) -> float:
+def _lead(group: Joined, query: Tensor, rivals: Tensor) -> float:
     """How far the query is ahead of the best other name for it, in logits."""
     vector = torch.stack([sighting.vector for sighting in group.sightings[:BEST_VIEWS]]).mean(0)
     return float(vector @ query - (rivals @ vector).max()) if len(rivals) else 0

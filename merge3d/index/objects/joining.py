@@ -30,7 +30,7 @@ class Lifted:
 
 
 @dataclass(frozen=True)
-class Group:
+class Joined:
     """The sightings of one object, best first, and those of them that had depth."""
 
     sightings: list[Sighting]
@@ -64,19 +64,19 @@ class Group:
         """The centre and the radius of one around it."""
         return np.append(self.shape.centre, np.linalg.norm(self.shape.size) / 2)
 
-    def __add__(self, other: "Group") -> "Group":
+    def __add__(self, other: "Joined") -> "Joined":
         sightings = sorted(self.sightings + other.sightings, key=lambda each: -each.score)
         lifted = sorted(self.lifted + other.lifted, key=lambda each: -each.sighting.score)
-        return Group(sightings, lifted, self.axes)
+        return Joined(sightings, lifted, self.axes)
 
 
 def join_in_world(
     sightings: Sequence[Sighting], depth_of: Callable[[int], Depth | None], axes: np.ndarray
-) -> list[Group]:
+) -> list[Joined]:
     """A sighting with no depth is left out. Two boxes in one frame are two things."""
-    groups: list[Group] = []
+    groups: list[Joined] = []
     for lifted in _lift_all(sightings, depth_of, axes):
-        new = Group([lifted.sighting], [lifted], axes)
+        new = Joined([lifted.sighting], [lifted], axes)
         share, place = max(
             ((overlap(new, groups[i]), i) for i in _near(new, groups)), default=(0, 0)
         )
@@ -85,7 +85,7 @@ def join_in_world(
         elif lifted.sighting.frame not in groups[place].frames:
             groups[place] += new
     # Two sides of a sofa may meet only in views that came later.
-    joined: list[Group] = []
+    joined: list[Joined] = []
     for group in groups:
         while same := [i for i in _near(group, joined) if _are_one(group, joined[i])]:
             group = joined.pop(same[0]) + group
@@ -93,27 +93,27 @@ def join_in_world(
     return joined
 
 
-def join_by_looks(sightings: Sequence[Sighting]) -> list[Group]:
+def join_by_looks(sightings: Sequence[Sighting]) -> list[Joined]:
     """With no metres, there are as many objects as any one frame shows."""
-    groups: list[Group] = []
+    groups: list[Joined] = []
     for sighting in sightings:
         free = [i for i, group in enumerate(groups) if sighting.frame not in group.frames]
         if not free:
-            groups.append(Group([sighting], []))
+            groups.append(Joined([sighting], []))
             continue
         likeness = [
             F.cosine_similarity(groups[i].sightings[0].vector, sighting.vector, 0) for i in free
         ]
-        groups[free[int(np.argmax(likeness))]] += Group([sighting], [])
+        groups[free[int(np.argmax(likeness))]] += Joined([sighting], [])
     return groups
 
 
-def overlap(first: Group, second: Group) -> float:
+def overlap(first: Joined, second: Joined) -> float:
     """The share of one's points that lie on the other, whichever way round is more."""
     sizes = [float(np.linalg.norm(group.shape.size)) for group in (first, second)]
     reach = float(np.clip(0.1 * min(sizes), 0.05, 0.15))
 
-    def share(own: Group, other: Group) -> float:
+    def share(own: Joined, other: Joined) -> float:
         points = own.points[:: len(own.points) // 200 + 1]
         near = distances(points, other.points) < reach
         return float((near | other.shape.holds(points, 0)).mean())
@@ -126,14 +126,14 @@ def _without_clutter(points: np.ndarray) -> np.ndarray:
     return points if top is None else points[points[:, 2] < top + SLAB]
 
 
-def _near(own: Group, groups: list[Group]) -> list[int]:
+def _near(own: Joined, groups: list[Joined]) -> list[int]:
     """The places of those that it could overlap."""
     balls = np.reshape([group.ball for group in groups], (-1, 4))
     apart = np.linalg.norm(balls[:, :3] - own.ball[:3], axis=1)
     return np.flatnonzero(apart < balls[:, 3] + own.ball[3] + 0.1).tolist()
 
 
-def _are_one(first: Group, second: Group) -> bool:
+def _are_one(first: Joined, second: Joined) -> bool:
     together = len(first.frames & second.frames) / min(len(first.frames), len(second.frames))
     return overlap(first, second) >= (SAME_THING if together < 0.5 else PART)
 

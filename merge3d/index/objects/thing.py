@@ -9,7 +9,7 @@ from merge3d.capture.depth import stored_pixels
 from merge3d.capture.shapes import gap
 from merge3d.capture.stored import StoredFrame
 from merge3d.errors import NotFoundError
-from merge3d.index.objects.joining import Group
+from merge3d.index.objects.joining import Joined
 from merge3d.index.objects.survey import Sighting
 
 FACTS = "id", "label", "score", "frame", "bbox_2d", "time", "seen", "point", "size", "bbox_3d"
@@ -32,7 +32,7 @@ class Thing:
     sighting_ids: frozenset[str] = field(repr=False, compare=False)  # each of which names it
 
     @classmethod
-    def of(cls, label: str, score: float, group: Group, frames: dict[int, StoredFrame]) -> "Thing":
+    def of(cls, label: str, score: float, group: Joined, frames: dict[int, StoredFrame]) -> "Thing":
         def name(sighting: Sighting) -> str:
             """It lasts as long as that frame is in the scene, under whatever index."""
             return f"{label}@{frames[sighting.frame].view_key[:4].hex()}.{sighting.number}"
