@@ -15,7 +15,7 @@ from blake3 import blake3
 
 from merge3d.cache import ByteCache
 from merge3d.capture.cameras import Camera
-from merge3d.capture.check import RECORD, Verdict, compare, judge
+from merge3d.capture.check import RECORD, Verdict, check_afresh, compare, judge
 from merge3d.capture.database import Database
 from merge3d.capture.gravity import UP_FRAMES, up_of
 from merge3d.capture.stored import DIGEST_BYTES, StoredFrame, view_key
@@ -148,8 +148,7 @@ class Archive(Database):
                 return Verdict(row[0], frozenset(json.loads(row[1])))
             verdict = _EARLIER_VERDICTS.get(header)
             if verdict is None:
-                records = compare(np.zeros(0, RECORD), range(header.frames), self._measured)
-                verdict = judge(records, header.frames, self._measured)
+                verdict = check_afresh(header.frames, self._measured)
                 _EARLIER_VERDICTS.put(header, verdict, 2048 + 64 * len(verdict.strays))
             return verdict
 

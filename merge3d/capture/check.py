@@ -43,7 +43,12 @@ def check_all(frames: Sequence[StoredFrame]) -> Verdict:
     def get(indices: Iterable[int]) -> dict[int, StoredFrame]:
         return {index: frames[index] for index in indices}
 
-    return judge(compare(np.zeros(0, RECORD), range(len(frames)), get), len(frames), get)
+    return check_afresh(len(frames), get)
+
+
+def check_afresh(count: int, get: Frames) -> Verdict:
+    """For `count` frames of which there are no records yet."""
+    return judge(compare(np.zeros(0, RECORD), range(count), get), count, get)
 
 
 def compare(records: np.ndarray, new: range, get: Frames) -> np.ndarray:

@@ -19,7 +19,7 @@ ZIP_SUFFIXES = ".zip", ".r3d"
 MAX_NAME, MAX_DEPTH = 1024, 16  # characters, and folders
 LIST_BYTES = 2**24  # of a zip's list of files, which is enough for 100,000
 ALWAYS_UNPACKED, MAX_RATIO = 2**29, 100  # bytes; and beyond them, of its unpacked size to its own
-_SUFFIXES = ".bag", ".mcap", ".db3"  # that a file keeps on the disk, since readers go by them
+BAG_SUFFIXES = ".bag", ".mcap", ".db3"  # which a file keeps on the disk: readers go by them
 
 
 class Pack:
@@ -43,7 +43,7 @@ class Pack:
 
     def unpacked(self, key: str) -> Path:
         if key not in self._unpacked:
-            suffix = next((suffix for suffix in _SUFFIXES if key.lower().endswith(suffix)), "")
+            suffix = next((end for end in BAG_SUFFIXES if key.lower().endswith(end)), "")
             with self.files[key]() as content:
                 self._unpacked[key] = self._scratch.add(content, suffix)
         return self._unpacked[key]

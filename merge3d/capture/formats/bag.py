@@ -6,14 +6,12 @@ from importlib.util import find_spec
 from merge3d.capture.formats import parts
 from merge3d.capture.formats.parts import Found
 from merge3d.capture.formats.reading import Reading
-from merge3d.capture.packed import FilePath
+from merge3d.capture.packed import BAG_SUFFIXES, FilePath
 from merge3d.errors import InputError
-
-SUFFIXES = ".bag", ".mcap", ".db3"
 
 
 def is_bag(path: FilePath) -> bool:
-    return path.suffix.lower() in SUFFIXES and path.is_file()
+    return path.suffix.lower() in BAG_SUFFIXES and path.is_file()
 
 
 def matches(folder: FilePath) -> bool:
