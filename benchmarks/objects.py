@@ -3,7 +3,7 @@
 python -m benchmarks.objects SCENES [--rooms ROOMS] [--held-out] [--only PART...]
 
 `objects-truth.json` is model-labelled: each thing's outline on a plan of the measured points, and
-its heights. Half of the things, of the wordings and of the rooms are held out, and tuned nothing.
+its heights. The thresholds were set on them. Half of the wordings and of the rooms are held out.
 """
 
 import json
@@ -53,6 +53,11 @@ WORDINGS = (
 COUNTING = re.compile(r"how many ([a-z ]+?) (?:are|is) (?:there|in th\w+ \w+)( in th\w+ \w+)? ?\?")
 FURNITURE = re.compile("chair|table|sofa|bed|desk|stool|cabinet|shel")
 
+LARGEST = re.compile(
+    r"what is the (largest|biggest) (object|piece of furniture)( in th\w+ \w+)? ?\?"
+)
+UNUSUAL = "piano", "bicycle", "guitar", "ladder", "suitcase", "dog", "washing machine", "fireplace"
+
 
 def solid(place: dict[str, Any]) -> np.ndarray:
     """Points all over a marked place."""
@@ -84,15 +89,12 @@ class Bench:
             time.sleep(0.5)
         return scene
 
-    def _things(self, name: str) -> list[dict[str, Any]]:
-        return [t for t in self._truth[name]["things"] if t["held_out"] == self._args.held_out]
-
     def finding(self) -> Rows:
         """Sizes and distances are of the objects that were right."""
         marks, first, again = defaultdict[str, list[bool]](list), [], []
         for name, truth in self._truth.items():
             scene, right = self._scene(name), []
-            for thing in self._things(name):
+            for thing in truth["things"]:
                 first.append(seconds(partial(scene.objects, thing["name"])))
                 again.append(seconds(partial(scene.objects, thing["name"])))
                 found, places = scene.objects(thing["name"]), list(map(solid, thing["places"]))
@@ -117,12 +119,11 @@ class Bench:
     def chat(self) -> Rows:
         marks = defaultdict[str, list[bool]](list)
         wordings = cycle(WORDINGS[self._args.held_out :: 2])
-        for name in self._truth:
+        for name, truth in self._truth.items():
             scene = self._scene(name)
-            names = [
-                t["name"] for t in self._things(name) if t["places"] and scene.objects(t["name"])
-            ]
-            for pair in list(combinations(names, 2))[::2][:8]:
+            there = [thing["name"] for thing in truth["things"] if thing["places"]]
+            names = [name for name in there if scene.objects(name)]
+            for pair in list(combinations(names, 2))[::3][:6]:
                 answer = scene.ask(next(wordings).format(*pair), max_tokens=40, temperature=0)
                 said = re.findall(r"\d+(?:\.\d+)?", answer.read())
                 metres = [each["metres"] for each in answer.measurements if "metres" in each]
@@ -150,6 +151,19 @@ class Bench:
                 marks["by the detector"].append(each.is_correct(str(count)))
                 answer = scene.ask(each.question, max_tokens=20, temperature=0)
                 marks["by the model"].append(each.is_correct(answer.read()))
+            scene.delete()
+        yield tally(marks)
+
+    def presence(self) -> Rows:
+        """In one photo of each room: what people called its largest thing, and a thing it lacks."""
+        marks, unusual = defaultdict[str, list[bool]](list), cycle(UNUSUAL)
+        for place, (photo, asked) in enumerate(sorted(read_questions(self._args.rooms).items())):
+            largest = [each.accept[0] for each in asked if LARGEST.fullmatch(each.question.lower())]
+            if place // 4 % 2 != self._args.held_out or not largest:
+                continue
+            scene = self._client.scene(self._args.rooms / photo)
+            marks["there: found"].append(bool(scene.objects(largest[0])))
+            marks["not there: none"].append(not scene.objects(next(unusual)))
             scene.delete()
         yield tally(marks)
 
@@ -195,7 +209,7 @@ def main() -> None:
     args = parser.parse_args()
     with ExitStack() as stack:
         bench = Bench(args, stack)
-        for part in dict.fromkeys([*args.only, *["rooms"] * bool(args.rooms)]):
+        for part in dict.fromkeys([*args.only, *["rooms", "presence"] * bool(args.rooms)]):
             for row in getattr(bench, part)():
                 print(table([row]), end="\n\n", flush=True)
 

@@ -17,9 +17,15 @@ from merge3d.capture.surfaces import level_axes
 from merge3d.errors import InputError, NotFoundError
 from merge3d.index.objects import views
 from merge3d.index.objects.detector import BOXES
-from merge3d.index.objects.doubt import Candidate, SecondOpinion, confirm, odds_of_being_there
+from merge3d.index.objects.doubt import (
+    Candidate,
+    Opinion,
+    SecondOpinion,
+    confirm,
+    odds_of_being_there,
+)
 from merge3d.index.objects.joining import Joined, join_by_looks, join_in_world
-from merge3d.index.objects.names import caption, label_of, singular
+from merge3d.index.objects.names import caption, head_of, label_of, read_vocabulary, singular
 from merge3d.index.objects.survey import Survey
 from merge3d.index.objects.thing import Thing
 from merge3d.index.search import Index, stacked
@@ -29,8 +35,8 @@ Place = Archive | FrameList
 ID = re.compile(r"(.+)@[0-9a-f]{8}\.\d+")
 BEST_VIEWS = 3  # that give an object its score
 SYNONYM = 0.85  # the cosine from which on a word of the list means the same as the query
-LISTED, SURE = 0.15, 2  # for an inventory: a word's best score anywhere, and an object's odds
-WORDS_A_STEP = 8
+LISTED, SURE = 0.15, 2.5  # for an inventory: a word's best score anywhere, and an object's odds
+WORDS_A_STEP = 4
 CACHE_BYTES = 2**29
 
 
@@ -46,7 +52,10 @@ class Finder:
     def __init__(
         self, boxes: Index, pads: bool, index: Index, reader: Reader, vocabulary: Sequence[str]
     ) -> None:
-        self._boxes, self._pads, self._vocabulary = boxes, pads, list(vocabulary)
+        self._boxes, self._pads, self._index = boxes, pads, index
+        self._listed = len(vocabulary)
+        # What a box may show instead. The inventory's names come first.
+        self._names = list(dict.fromkeys([*vocabulary, *read_vocabulary()]))
         self._opinion = SecondOpinion(index, reader)
         self._choices: ByteCache[views.Choice] = ByteCache(CACHE_BYTES // 16)
         self._surveys: ByteCache[Survey] = ByteCache(CACHE_BYTES)
@@ -55,11 +64,11 @@ class Finder:
 
     def fill(self, scene: Place) -> Iterator[object]:
         """Do what any query would, in short steps and behind waiting requests."""
+        for start in range(0, len(self._names), WORDS_A_STEP):
+            captions = [caption(name) for name in self._names[start : start + WORDS_A_STEP]]
+            yield self._boxes.text_vectors(captions, background=True)
+            yield self._index.text_vectors(captions, background=True)
         yield from self._boxes.fill(scene, True, indices=self.views(scene))
-        for start in range(0, len(self._vocabulary), WORDS_A_STEP):
-            some = self._vocabulary[start : start + WORDS_A_STEP]
-            yield self._boxes.text_vectors(list(map(caption, some)), background=True)
-        yield from self._opinion.warm_up()
 
     def progress(self, scene: Place) -> tuple[int, int]:
         """How many views the detector has described, and how many there are."""
@@ -90,7 +99,7 @@ class Finder:
         things = self._found.get(key)
         if things is None:
             survey = self._survey(scene, cancelled)
-            opinion = partial(self._opinion, label, survey.frames, cancelled)
+            opinion = self._opinion_on(label, survey, cancelled)
             tries = (confirm(candidates, opinion) for candidates in self._candidates(survey, label))
             confirmed = next(filter(None, tries), [])
             things = [Thing.of(label, each.score, each.group, survey.frames) for each in confirmed]
@@ -128,15 +137,13 @@ class Finder:
     def _sure_things(self, scene: Place, cancelled: Cancelled) -> list[Thing]:
         """The surest first. Nobody has said that these are there, so each needs more evidence."""
         survey = self._survey(scene, cancelled)
-        scores, winners = survey.scores(self._words()).max(dim=2)
+        scores, winners = survey.scores(self._words()[: self._listed]).max(dim=2)
         least_views = 2 if survey.axes is not None and len(survey.frames) > views.FEW else 1
         odds = []
         for word in winners[scores > LISTED].unique().tolist():
-            for thing in self.find(scene, self._vocabulary[word], cancelled):
+            for thing in self.find(scene, self._names[word], cancelled):
                 if len(thing.seen) >= least_views and thing.score > LISTED / 2:
-                    seen = self._opinion(
-                        thing.label, survey.frames, cancelled, thing.best_sightings
-                    )
+                    seen = self._opinion_on(thing.label, survey, cancelled)(thing.best_sightings)
                     odds.append((odds_of_being_there(thing.score, seen), thing))
         return [thing for sure, thing in sorted(odds, key=lambda pair: -pair[0]) if sure > SURE]
 
@@ -148,12 +155,16 @@ class Finder:
 
     def _candidates(self, survey: Survey, label: str) -> Iterator[list[Candidate]]:
         """Those that have a place in the world, and then those that were seen with no depth."""
-        (query,), words = self._boxes.text_vectors([caption(label)]), self._words()
-        rivals = words[words[:, :-1] @ query[:-1] < SYNONYM]
+        query, head = self._boxes.text_vectors([caption(label), caption(head_of(label))])
+        rivals = self._words()[self._rivals(label)]
+
+        def judged(group: Joined) -> Candidate:
+            best = torch.stack([each.vector for each in group.sightings[:BEST_VIEWS]]).mean(0)
+            lead = float(best @ query - (rivals @ best).max()) if len(rivals) else 0
+            return Candidate(_score(group, survey), group, lead, float(best @ (query - head)))
 
         def ranked(groups: list[Joined]) -> list[Candidate]:
-            scored = [Candidate(_score(g, survey), g, _lead(g, query, rivals)) for g in groups]
-            return sorted(scored, key=lambda candidate: -candidate.score)
+            return sorted(map(judged, groups), key=lambda candidate: -candidate.score)
 
         sightings = survey.sightings(survey.scores(query[None])[..., 0])
         if survey.axes is not None:
@@ -162,6 +173,20 @@ class Finder:
             best = max((group.sightings[0].score for group in groups), default=0)
             sightings = [sighting for sighting in sightings if sighting.score > best]
         yield ranked(join_by_looks(sightings))
+
+    def _rivals(self, label: str) -> list[int]:
+        """The places of the names that mean something else: no synonym, kind or sort of it."""
+        (query,) = self._boxes.text_vectors([caption(label)])
+        differs = (self._words()[:, :-1] @ query[:-1] < SYNONYM).tolist()
+        return [
+            place
+            for place, name in enumerate(self._names)
+            if differs[place] and name != head_of(label) and not name.endswith(label)
+        ]
+
+    def _opinion_on(self, label: str, survey: Survey, cancelled: Cancelled) -> Opinion:
+        rivals = [self._names[place] for place in self._rivals(label)]
+        return partial(self._opinion, label, rivals, survey.frames, cancelled)
 
     def _survey(self, scene: Place, cancelled: Cancelled) -> Survey:
         key = scene.revision()
@@ -187,7 +212,7 @@ class Finder:
         return depth
 
     def _words(self) -> Tensor:
-        return self._boxes.text_vectors(list(map(caption, self._vocabulary)))
+        return self._boxes.text_vectors(list(map(caption, self._names)))
 
     def _remember(self, key: Hashable, things: list[Thing]) -> None:
         self._found.put(key, things, 1024 + 2**16 * len(things))
@@ -200,12 +225,6 @@ def _score(group: Joined, survey: Survey) -> float:
     if len(scores) < BEST_VIEWS and group.lifted:
         missed = survey.times_missed(group.points[::50], group.frames)
     return sum(scores) / min(BEST_VIEWS, len(scores) + missed)
-
-
-def _lead(group: Joined, query: Tensor, rivals: Tensor) -> float:
-    """How far the query is ahead of the best other name for it, in logits."""
-    vector = torch.stack([sighting.vector for sighting in group.sightings[:BEST_VIEWS]]).mean(0)
-    return float(vector @ query - (rivals @ vector).max()) if len(rivals) else 0
 
 
 def are_one(first: Thing, second: Thing) -> bool:

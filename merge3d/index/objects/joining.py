@@ -16,6 +16,7 @@ from merge3d.index.objects.survey import Sighting
 
 SAME_THING = 0.4  # of the smaller one's points, what must lie at the other
 PART = 0.75  # and what must, if frames show the two in separate boxes
+SAME_PLACE = 0.7  # of the smaller one's radius: two sides of a plant share a centre, and no points
 VOTERS, WEAKEST = 12, 0.35  # the sightings that shape an object, and their share of its best score
 IN_THE_WAY = 0.25  # metres
 EDGE = 0.02  # of a picture. A box that ends within it is cut off by the picture
@@ -135,7 +136,11 @@ def _near(own: Joined, groups: list[Joined]) -> list[int]:
 
 def _are_one(first: Joined, second: Joined) -> bool:
     together = len(first.frames & second.frames) / min(len(first.frames), len(second.frames))
-    return overlap(first, second) >= (SAME_THING if together < 0.5 else PART)
+    if together >= 0.5:
+        return overlap(first, second) >= PART
+    apart = np.linalg.norm(first.shape.centre - second.shape.centre)
+    in_one_place = apart < SAME_PLACE * min(first.ball[3], second.ball[3])
+    return in_one_place or overlap(first, second) >= SAME_THING
 
 
 def _lift_all(

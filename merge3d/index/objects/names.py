@@ -35,6 +35,11 @@ def plural(label: str) -> str:
     return label if is_plural else label + ("es" if re.search("(ch|sh|x)$", label) else "s")
 
 
+def head_of(label: str) -> str:
+    """The kind of thing: "pillow" for "red pillow", and "chair" for "chair with wheels"."""
+    return re.split(r" (?:of|with|on|in|for) ", label)[0].split(" ")[-1]
+
+
 def caption(label: str) -> str:
     return f"a photo of a {label}"
 

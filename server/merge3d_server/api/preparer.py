@@ -1,8 +1,8 @@
 """Work on stored scenes that needs no question, done while nobody is waiting for an answer.
 
 A scene gets its index first, with the detector's boxes. A long or named one then gets its overview,
-and the engine reads that. Last come the frames that a question may choose, as far as the encoders'
-cache has room.
+and the engine reads that. Then come the frames that a question may choose, as far as the encoders'
+cache has room, and last a long scene's inventory.
 """
 
 import asyncio
@@ -85,6 +85,7 @@ class Preparer:
                 await self._when_idle(scene_id, partial(self._overview, scene_id, options))
             if is_long:
                 await self._frames(scene_id, archive, exact(options))
+                await self._when_idle(scene_id, partial(self._inventory, archive))
         except FAULTS as error:  # a request would meet it too, and report it
             logging.debug("merge3d: a scene was not prepared: %s", error)
         finally:
@@ -137,6 +138,10 @@ class Preparer:
         batch = 1 if self._on_cpu else settings.encoder_batch
         for start in range(0, len(wanted), batch):
             await self._when_idle(scene_id, partial(encode, wanted[start : start + batch]))
+
+    async def _inventory(self, archive: Archive) -> None:
+        if finder := self._app.finder:
+            await self._app.media.run(partial(finder.inventory, archive))
 
     async def _encode(self, scene: Scene, options: Options) -> None:
         await asyncio.wrap_future(self._app.encoders.prepare(scene, options))
