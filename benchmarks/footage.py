@@ -9,7 +9,9 @@ import numpy as np
 from PIL import Image
 
 from merge3d.media.files import scene_files
-from tests.support.samples import CAMERA, CLIP_FRAMES, CLIP_SIZE, encode, video
+from tests.support.samples import CAMERA, CLIP_FRAMES, encode, video
+
+SMALL = 640, 480
 
 
 class Footage:
@@ -17,24 +19,30 @@ class Footage:
         self._frames, self._stride = scene_files(folder), stride
         self._seeds = count()
 
-    def files(self, kind: str, frames: int, take: int = 0) -> list[bytes]:
-        """640x480 PNGs or small JPEGs, 12-megapixel JPEGs, or one 10-second 720p video.
+    def files(self, kind: str, frames: int, take: int = 0, pixels: float = 1) -> list[bytes]:
+        """640x480 PNGs or small JPEGs, 12-megapixel JPEGs, or one 10-second video of 640x480.
 
-        Each `take` starts elsewhere.
+        Each `take` starts elsewhere. The frames have that share of those `pixels`.
         """
         stride = max(1, min(self._stride, len(self._frames) // frames))
         start = 37 * take % max(1, len(self._frames) - stride * (frames - 1))
         paths = (self._frames * frames)[start::stride][:frames]
-        if kind == "video":
-            stills = [self._unseen(path, CLIP_SIZE) for path in paths]
-            clip = [stills[index * frames // CLIP_FRAMES] for index in range(CLIP_FRAMES)]
-            return [video(clip, preset="veryfast", g="50")]
-        if kind == "JPEG":
-            return [encode(self._unseen(path, CAMERA), "JPEG", quality=92) for path in paths]
-        form: Any = {"format": "JPEG", "quality": 90} if kind != "PNG" else {"compress_level": 3}
+        width, height = (2 * round(side * pixels**0.5 / 2) for side in SMALL)
         with ThreadPoolExecutor() as pool:
-            images = pool.map(self._unseen, paths, [(640, 480)] * frames)
+            if kind == "JPEG":
+                return list(pool.map(self._photo, paths))
+            images = list(pool.map(self._unseen, paths, [(width, height)] * frames))
+            if kind == "video":
+                clip = [images[index * frames // CLIP_FRAMES] for index in range(CLIP_FRAMES)]
+                return [video(clip, preset="veryfast", g="50")]
+            form: Any = (
+                {"format": "JPEG", "quality": 90} if kind != "PNG" else {"compress_level": 3}
+            )
             return list(pool.map(lambda image: encode(image, **form), images))
+
+    def _photo(self, path: Path) -> bytes:
+        larger = self._unseen(path, SMALL).resize(CAMERA, Image.Resampling.BILINEAR)
+        return encode(larger, "JPEG", quality=92)
 
     def _unseen(self, path: Path, size: tuple[int, int]) -> Image.Image:
         pixels = np.asarray(Image.open(path).convert("RGB").resize(size))

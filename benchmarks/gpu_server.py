@@ -1,12 +1,13 @@
 """The part of `make gpu-check` that needs vLLM."""
 
+import io
 from argparse import Namespace
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from statistics import median
 
 import torch
+from PIL import Image
 
 from benchmarks import qwen
 from benchmarks.interfaces import Chat, Request
@@ -15,7 +16,7 @@ from tests.support.calls import chat, logprobs
 from tests.support.engines import engine, possible
 from tests.support.kit import KIT, write_checkpoint
 from tests.support.parity import FIRST, SIXTEEN_BIT_LIMIT, first_token_error, messages
-from tests.support.samples import unseen_files
+from tests.support.samples import encode, unseen_files
 from tests.support.servers import MERGE3D, Server
 
 FLOAT32_LIMIT = 0.01
@@ -53,7 +54,13 @@ def parity(folder: Path) -> Iterator[Row]:
 
 def qwen_speed(args: Namespace, folder: Path) -> Iterator[Row]:
     size, frames = ("8B", 16) if args.size == "full" else ("qwen3_vl", args.frames)
-    return qwen.speed(folder, size, {"PNG": partial(unseen_files, "PNG")}, frames, args.repeats)
+
+    def files(count: int, pixels: float) -> list[bytes]:
+        images = [Image.open(io.BytesIO(file)) for file in unseen_files("PNG", count)]
+        sides = [round(side * pixels**0.5) for side in images[0].size]
+        return [encode(image.resize(sides)) for image in images]
+
+    return qwen.speed(folder, size, {"PNG": files}, frames, args.repeats)
 
 
 def speed(args: Namespace, folder: Path) -> Iterator[Row]:

@@ -40,7 +40,7 @@ class Request(NamedTuple):
         return paths
 
     def images(self) -> list[Image.Image]:
-        """What a script does before it calls a peer: none takes a video as frames."""
+        """What a script does before it calls a peer that takes no video."""
         if not self.is_video:
             return [Image.open(io.BytesIO(file)) for file in self.files]
         with av.open(io.BytesIO(self.files[0]), "r") as container:
@@ -61,6 +61,7 @@ class Chat:
 
     def __init__(self, server: Server, **options: Any) -> None:
         self.server, self.options = server, options
+        self.takes_video = bool(options)
 
     def __call__(self, request: Request) -> Timing:
         start = time.perf_counter()
@@ -68,7 +69,7 @@ class Chat:
 
     def body(self, request: Request) -> bytes:
         files, kind = request.files, "image_url"
-        if request.is_video and self.options:
+        if request.is_video and self.takes_video:
             kind = "video_url"
         elif request.is_video:
             files = [encode(image, "JPEG", quality=95) for image in request.images()]

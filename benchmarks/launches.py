@@ -23,7 +23,7 @@ from merge3d.markdown import table
 from tests.support.kit import KIT, geometry_of, read_manifest
 
 META = torch.device("meta")
-COUNTS = "operators", "attentions", "masked attentions", "waits"
+COUNTS = "operators", "attentions", "masked attentions", "waits", "uploads"
 _MOVES = "to", "_to_copy", "copy_"
 
 
@@ -45,6 +45,7 @@ class _Count(TorchDispatchMode):
         self.counts["operators"] += op._schema.is_mutable or not is_view
         from_host = any(x.is_cpu and (x.ndim or name in _MOVES) for x in inputs)
         self.counts["waits"] += from_host and not given.get("non_blocking")
+        self.counts["uploads"] += from_host
         if name == "scaled_dot_product_attention":
             self.counts["attentions"] += 1
             self.counts["masked attentions"] += given.get("attn_mask") is not None

@@ -158,11 +158,11 @@ class Bench:
         """In one photo of each room: what people called its largest thing, and a thing it lacks."""
         marks, unusual = defaultdict[str, list[bool]](list), cycle(UNUSUAL)
         for place, (photo, asked) in enumerate(sorted(read_questions(self._args.rooms).items())):
-            largest = [each.accept[0] for each in asked if LARGEST.fullmatch(each.question.lower())]
+            largest = [each for each in asked if LARGEST.fullmatch(each.question.lower())]
             if place // 4 % 2 != self._args.held_out or not largest:
                 continue
             scene = self._client.scene(self._args.rooms / photo)
-            marks["there: found"].append(bool(scene.objects(largest[0])))
+            marks["there: found"].append(bool(scene.objects((largest[0].accept or [""])[0])))
             marks["not there: none"].append(not scene.objects(next(unusual)))
             scene.delete()
         yield tally(marks)

@@ -14,6 +14,7 @@ from transformers import AutoProcessor, SmolVLMForConditionalGeneration
 
 from benchmarks.interfaces import Request, Timing
 from merge3d.backbones import CPU_MODEL
+from merge3d.backbones.layout import FRAME_TOKENS
 from merge3d.layers.export import PRECISIONS, openvino
 from merge3d_server import allocator
 from merge3d_server.machine.cpu import cpu_environment
@@ -27,7 +28,11 @@ def stock_vllm(dtype: str, flags: str, model: object = CPU_MODEL) -> Server:
     command += ["--model", model, "--host", "127.0.0.1", "--dtype", dtype]
     if model == CPU_MODEL:
         command += ["--mm-processor-kwargs", json.dumps({"do_image_splitting": False})]
-    command += ["--limit-mm-per-prompt", json.dumps({"image": 64, "video": 0}), *shlex.split(flags)]
+    else:
+        size = {"shortest_edge": 2**16, "longest_edge": FRAME_TOKENS * 32 * 32}
+        command += ["--mm-processor-kwargs", json.dumps({"images_kwargs": {"size": size}})]
+    limits = {"image": 64, "video": int(model != CPU_MODEL)}
+    command += ["--limit-mm-per-prompt", json.dumps(limits), *shlex.split(flags)]
     tuning = allocator.VARIABLES if torch.cuda.is_available() else cpu_environment()
     return Server(command, tuning | {"VLLM_PLUGINS": "", "VLLM_NO_USAGE_STATS": "1"}, timeout=1800)
 

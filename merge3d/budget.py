@@ -4,38 +4,57 @@ The guide describes every token first. A frame that the others cover is left out
 tokens becomes a copy of its match in another view. Only the frames decide this, never a cache.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from merge3d.layers.linear import dot_rows
 from merge3d.layers.similarity import block_rows
-from merge3d.scene import Shape
+from merge3d.scene import Scene, Shape
 
-# Losses are in nats of KL if every frame suffered them, fitted on SmolVLM2.
-LOSSES = {7 / 8: 0, 5 / 8: 0.005, 3 / 8: 0.036, 1 / 4: 0.07}
-"""The shares of its patches that a frame can keep. They are few, so that kernels have few shapes,
-and so that a frame mostly has the same share in the next window."""
-SHALLOW_WORK = 1 / 6  # of a frame's work, what does not shrink with its share
+
+class Costs(NamedTuple):
+    """What a device pays for a frame at each share of its patches, and what the answer loses."""
+
+    # In nats of KL if every frame suffered them, fitted on SmolVLM2. The shares are few, so that
+    # kernels have few shapes, and so that a frame mostly has the same share in the next window.
+    losses: Mapping[float, float]
+    fixed: float = 0  # of a frame's work, what does not shrink with its share
+
+    def work(self, share: float) -> float:
+        """In whole frames."""
+        return share and self.fixed + (1 - self.fixed) * share
+
+
+_COARSE = {5 / 8: 0.005, 3 / 8: 0.036, 1 / 4: 0.07}
+GROUPED = Costs({7 / 8: 0} | _COARSE, fixed=1 / 6)  # similar patches pass the deep layers as one
+RESIZED = Costs({1.0: 0} | _COARSE)  # the frame is made smaller
+WHOLE = Costs({1.0: 0})  # it is encoded as it is, or not at all
+SMALL_SCENE = 3  # frames' work that any scene gets. So few frames are encoded exactly
 LAST_WEIGHT = 3  # an answer depends about that much more on the last frame than on another
 NEGLIGIBLE = 0.001  # a frame that loses less as a copy is left out, even with budget to spare
 TIE_BREAK = 0.4  # the logarithm of the largest factor by which a frame's digest sways its turn
 TRAVEL = 0.5  # what a match loses, in cosine, by lying a whole frame's side away
 
 
-def work(share: float) -> float:
-    """In whole frames."""
-    return share and SHALLOW_WORK + (1 - SHALLOW_WORK) * share
+def retention_for(scene: Scene, retention: float) -> float:
+    """Thinning a small scene would save little time, and cost right answers."""
+    return retention if len(scene.views) - scene.whole > SMALL_SCENE else 1
 
 
 def allot(
-    descriptors: Tensor, grids: Sequence[Shape], digests: Sequence[str], retention: float
+    descriptors: Tensor,
+    grids: Sequence[Shape],
+    digests: Sequence[str],
+    retention: float,
+    costs: Costs,
 ) -> list[float]:
     """Each frame's share, 0 if it is left out. `descriptors` [N, C] are the guide's unit vectors.
 
     All frames start at the top. The cut that loses least for the work it saves is made, until the
-    work is no more than if every frame had the share `retention`, or one coarsest frame is left.
+    work is no more than if every frame had the share `retention`, or than a small scene's.
     """
     count, lengths = len(grids), [rows * columns for rows, columns in grids]
     distance, owner = (
@@ -51,17 +70,18 @@ def allot(
     jitter = torch.tensor([int(digest[:4], 16) / 2**15 - 1 for digest in digests])
     preference = (TIE_BREAK * jitter).exp()
 
-    shares = torch.tensor([*LOSSES, 0])
-    works = torch.tensor([work(share) for share in shares.tolist()])
-    losses = torch.tensor([*LOSSES.values(), 0]) * preference[:, None] ** 0.1
+    shares = torch.tensor([*costs.losses, 0])
+    works = torch.tensor([costs.work(share) for share in shares.tolist()])
+    losses = torch.tensor([*costs.losses.values(), 0]) * preference[:, None] ** 0.1
     losses[:, 2:] *= weight[:, None]  # not at the top: a slide would encode the last frame twice
     choice = torch.zeros(count, dtype=torch.long)
+    allowed = max(count * costs.work(retention), SMALL_SCENE)
     while True:
         losses[:, -1] = preference * _leaving_out(copied, owner, weight, shares[choice] > 0)
         saved = works[choice, None] - works
         price = (losses - losses.gather(1, choice[:, None])) / saved
         price, cut = price.masked_fill(saved <= 0, torch.inf).flatten().min(0)
-        over = (works[choice] * size).sum() > count * work(retention) + 1e-4
+        over = (works[choice] * size).sum() > allowed + 1e-4
         if price.isinf() or not (over or price < NEGLIGIBLE):
             return shares[choice].tolist()
         choice[cut // len(shares)] = cut % len(shares)

@@ -12,6 +12,7 @@ from transformers import AutoConfig
 
 from merge3d.backbones import family_of
 from merge3d.backbones.backbone import Backbone
+from merge3d.budget import retention_for
 from merge3d.capture.formats import Sources, read_files
 from merge3d.capture.formats.reading import CaptureOptions, Reading
 from merge3d.capture.loader import Loader
@@ -108,7 +109,7 @@ class Encoder:
 
     def read(self, paths: Sources, options: Options | None = None, **stated: Any) -> Scene:
         options, layout = options or Options(), self.backbone.layout
-        layout.check(options.fit)
+        layout.check(options)
         if options.frame_labels:
             raise InputError("frame_labels adds text to a prompt, and the library builds none")
         if options.measure:
@@ -183,13 +184,14 @@ class Encoder:
             raise InputError(f"the method {TUNED} needs a merger: see `merge3d tune`")
         return Merged(self.merger(signals, plan), plan)
 
-    def start(self, scene: Scene, options: Options) -> PendingScene:
+    def start(
+        self, scene: Scene, options: Options, early: PendingScene | None = None
+    ) -> PendingScene:
         guided = self.needs_geometry(scene, options)
-        return self.pipeline.start(
-            scene, options.encoder_retention, guided, options.needs_3d_scores
-        )
+        retention = retention_for(scene, options.encoder_retention)
+        return self.pipeline.start(scene, retention, guided, options.needs_3d_scores, early)
 
     def needs_geometry(self, scene: Scene, options: Options) -> bool:
         """Measured depth steers a merge better than a guide, which then need not run."""
         steers = options.retention < 1 and (scene.points is None or options.needs_3d_scores)
-        return self.backbone.fuses or options.encoder_retention < 1 or steers
+        return self.backbone.fuses or retention_for(scene, options.encoder_retention) < 1 or steers

@@ -1,25 +1,30 @@
 """Work that depends on one frame alone: batched, cached, and shared by the scenes that need it."""
 
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import Any, Literal, NamedTuple
 
-import torch
 from torch import Tensor
 
 from merge3d.backbones.backbone import Backbone
 from merge3d.cache import ByteCache
-from merge3d.layers.encoding import to_device
+from merge3d.layers.encoding import stack_frames, to_device
+from merge3d.layers.lanes import Lane
+from merge3d.layers.later import Later, changed
 from merge3d.layers.steps import Steps
 from merge3d.meter import Report, StageTimer
-from merge3d.scene import Scene, Shape
+from merge3d.scene import Scene
+
+UNSCORED_SHARE = 1 / 8  # of the cache, what frames may take while their scores wait
 
 
 class FrameTask(NamedTuple):
     stage: Literal["2d", "3d"]  # the tower's tokens, or the state from `Geometry.embed`
     share: float
-    shape: Shape
+    shape: tuple[int, int, int]  # channels, height and width
     digest: str
 
 
@@ -29,13 +34,13 @@ class FrameResults:
 
     scene: Scene
     timer: StageTimer
-    found: dict[FrameTask, tuple[Tensor, ...] | None] = field(default_factory=dict)
+    found: dict[FrameTask, tuple[Any, ...] | None] = field(default_factory=dict)
 
     @property
     def missing(self) -> list[FrameTask]:
         return [task for task, result in self.found.items() if result is None]
 
-    def columns(self, tasks: list[FrameTask]) -> list[tuple[Tensor, ...]]:
+    def columns(self, tasks: list[FrameTask]) -> list[tuple[Any, ...]]:
         """For each kind of tensor in a result, that of every task."""
         results = [self.found[task] or () for task in tasks]
         return list(zip(*results, strict=True))
@@ -48,29 +53,57 @@ Waiting = Callable[[], Iterable[FrameResults]]
 class FrameRunner:
     def __init__(self, backbone: Backbone, cache: ByteCache[Any], report: Report) -> None:
         self._backbone, self._cache, self._report = backbone, cache, report
+        self.guide_lane = Lane(backbone.device)
+        self._unscored: deque[tuple[FrameTask, tuple[Any, ...], int]] = deque()  # with its bytes
+        self._unscored_bytes = 0
 
     def request(self, results: FrameResults, tasks: list[FrameTask]) -> None:
         """Add these tasks to a scene's, with the results that the cache holds."""
+        tasks = [task for task in tasks if task not in results.found]
         results.found |= {task: self._cache.get(task) for task in tasks}
-        if tasks[0].stage == "2d":
+        if tasks and tasks[0].stage == "2d":
             self._report("frame_cache_hits", len(tasks) - len(set(tasks) & set(results.missing)))
 
     def complete(self, results: FrameResults, waiting: Waiting) -> Steps[None]:
         """Scenes that are `waiting` fill up this one's batches, and get the frames they share."""
         while missing := results.missing:
-            first = missing[0]
-            batch = self._batch(first, [results, *waiting()])
-            steps = self._run(first, torch.stack(list(batch.values())))
-            columns = yield from results.timer.timed(first.stage, steps)
-            for index, task in enumerate(batch):
-                result = tuple(column[index].clone() for column in columns)
-                self._cache.put(task, result, sum(x.nbytes for x in result))
-                for other in (results, *waiting()):
-                    if task in other.found:
-                        other.found[task] = result
-            results.timer.flush()
-            if first.stage == "2d":
-                self._report("frames_encoded", len(batch))
+            steps = self._encode_batch(missing[0], results, waiting)
+            yield from self.guide_lane.run(steps) if missing[0].stage == "3d" else steps
+
+    def _encode_batch(
+        self, first: FrameTask, results: FrameResults, waiting: Waiting
+    ) -> Steps[None]:
+        batch = self._batch(first, [results, *waiting()])
+        encode = self._backbone.see if first.stage == "2d" else self._backbone.embed
+        steps = encode(stack_frames(list(batch.values())), first.share)
+        columns = yield from results.timer.timed(first.stage, steps)
+        for index, task in enumerate(batch):
+            result = tuple(changed(column, partial(_row, index)) for column in columns)
+            self._remember(task, result)
+            for other in (results, *waiting()):
+                if task in other.found:
+                    other.found[task] = result
+        results.timer.flush()
+        if first.stage == "2d":
+            self._report("frames_encoded", len(batch))
+
+    def score_one(self) -> bool:
+        """Work out a frame's waiting scores, which frees what they hold. False if none waits."""
+        if not self._unscored:
+            return False
+        task, result, nbytes = self._unscored.popleft()
+        self._unscored_bytes -= nbytes
+        result[-1].get()
+        self._cache.put(task, result, sum(x.nbytes for x in result))
+        return True
+
+    def _remember(self, task: FrameTask, result: tuple[Any, ...]) -> None:
+        self._cache.put(task, result, sum(x.nbytes for x in result))
+        if isinstance(result[-1], Later):
+            self._unscored.append((task, result, sum(x.nbytes for x in result)))
+            self._unscored_bytes += self._unscored[-1][2]
+        while self._unscored_bytes > UNSCORED_SHARE * self._cache.capacity:
+            self.score_one()
 
     def _batch(self, first: FrameTask, scenes: list[FrameResults]) -> dict[FrameTask, Tensor]:
         """Missing tasks that differ from the first only in their frame, with their pixels."""
@@ -85,9 +118,6 @@ class FrameRunner:
             batch[task] = to_device(pixels, self._backbone.device)
         return batch
 
-    def _run(self, task: FrameTask, pixels: Tensor) -> Steps[Iterable[Tensor]]:
-        backbone = self._backbone
-        if task.stage == "3d":
-            rows, columns = (side // backbone.layout.cell for side in task.shape)
-            return [(yield from backbone.geometry.embed(pixels, (rows, columns), task.share))]
-        return vars((yield from backbone.tower(pixels, task.share))).values()
+
+def _row(index: int, batch: Tensor) -> Tensor:
+    return batch[index].clone()

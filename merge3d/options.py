@@ -27,6 +27,7 @@ _VALID = {
     "method": f"one of {', '.join(get_args(Method))}",
     "encoder_retention": "a number in (0, 1]",
     "fit": "pad or crop",
+    "video": "native or frames",
     "seed": "a 64-bit integer",
     "frame_labels": "true or false",
     "measure": "true or false",
@@ -54,6 +55,11 @@ class Options(BaseModel):
     fit: Literal["pad", "crop"] = Field(
         default="pad",
         description="VG-LLM with portrait frames: pad keeps the whole view, crop the centre.",
+    )
+    video: Literal["native", "frames"] | None = Field(
+        default=None,
+        description="Pack a video as the model's own processor does, or send separate frames. "
+        "Default: native, where the model has such a way.",
     )
     seed: int = Field(default=0, ge=-(2**63), lt=2**63, description="The seed of randomzip.")
     frame_labels: bool = Field(

@@ -10,6 +10,7 @@ from merge3d.backbones.backbone import Backbone
 from merge3d.cache import ByteCache
 from merge3d.frame_work import FrameResults, FrameRunner, FrameTask, Waiting
 from merge3d.layers.encoding import Encoding, to_device
+from merge3d.layers.later import Later, now
 from merge3d.layers.similarity import unit
 from merge3d.layers.steps import Steps
 from merge3d.merge.places import complete
@@ -34,11 +35,11 @@ class PendingScene(FrameResults):
         return sum(task.stage == stage for task in self.missing)
 
     def geometry_tasks(self) -> list[FrameTask]:
-        frames = zip(self.scene.shapes, self.scene.digests, strict=True)
+        frames = zip(self.scene.pixel_shapes, self.scene.digests, strict=True)
         return [FrameTask("3d", self.retention, *frame) for frame in frames]
 
     def tower_tasks(self, shares: list[float]) -> list[FrameTask]:
-        frames = zip(shares, self.scene.shapes, self.scene.digests, strict=True)
+        frames = zip(shares, self.scene.pixel_shapes, self.scene.digests, strict=True)
         return [FrameTask("2d", share, shape, digest) for share, shape, digest in frames if share]
 
 
@@ -46,22 +47,38 @@ class Pipeline:
     def __init__(self, backbone: Backbone, cache_bytes: int, report: Report = ignore) -> None:
         self.backbone, self.report = backbone, report
         self.cache: ByteCache[Any] = ByteCache(cache_bytes)  # on the backbone's device
-        self._frames = FrameRunner(backbone, self.cache, report)
+        self.frames = FrameRunner(backbone, self.cache, report)
 
-    def start(self, scene: Scene, retention: float, guided: bool, scored: bool) -> PendingScene:
-        """Gather what the cache holds."""
+    def start(
+        self,
+        scene: Scene,
+        retention: float,
+        guided: bool,
+        scored: bool,
+        early: FrameResults | None = None,
+    ) -> PendingScene:
+        """Gather what the cache holds, and share the work that began `early`."""
         timer = StageTimer(self.backbone.device, self.report)
         pending = PendingScene(scene, timer, retention=retention, guided=guided, scored=scored)
+        if early:
+            pending.found, pending.timer = early.found, early.timer
         known: Signals | None = self.cache.get((scene.digests, retention, scene.whole))
         if known and known.holds(guided, scored):
             self.report("scene_cache_hits", 1)
             pending.known = known
             return pending
-        if retention == 1:  # first: a GPU works on it while the guide's small steps are queued
-            self._frames.request(pending, pending.tower_tasks([1] * len(scene.views)))
+        if retention == 1:  # first, so that a GPU has started on it when the guide joins in
+            self.frames.request(pending, pending.tower_tasks([1] * len(scene.views)))
         if guided:
-            self._frames.request(pending, pending.geometry_tasks())
+            self.frames.request(pending, pending.geometry_tasks())
         return pending
+
+    def start_early(self, pending: PendingScene) -> None:
+        """For a scene that is growing: gather the first stage of the frames that it has so far."""
+        if pending.retention == 1:
+            self.frames.request(pending, pending.tower_tasks([1] * len(pending.scene.views)))
+        else:
+            self.frames.request(pending, pending.geometry_tasks())
 
     def encode(self, pending: PendingScene, waiting: Waiting = tuple) -> Steps[Signals]:
         signals = pending.known or (yield from self._encode(pending, waiting))
@@ -74,20 +91,23 @@ class Pipeline:
     def _encode(self, pending: PendingScene, waiting: Waiting) -> Steps[Signals]:
         backbone, scene, retention = self.backbone, pending.scene, pending.retention
         shares = [1.0] * len(scene.views)
-        yield from self._frames.complete(pending, waiting)
+        yield from self.frames.complete(pending, waiting)
         if pending.guided:
             (states,) = pending.columns(pending.geometry_tasks())
+            self.frames.guide_lane.hand_over(states)
         if retention < 1:
             descriptors = unit(backbone.geometry.descriptors(states, scene.grids))
             count = len(scene.views) - scene.whole
             budgeted = descriptors[: scene.tokens - scene.whole_tokens]
-            shares = budget.allot(budgeted, scene.grids[:count], scene.digests[:count], retention)
-            shares = shares if backbone.groups else [float(share > 0) for share in shares]
+            frames = scene.grids[:count], scene.digests[:count]
+            shares = budget.allot(budgeted, *frames, retention, backbone.tower.costs)
             shares += [1.0] * scene.whole
-            self._frames.request(pending, pending.tower_tasks(shares))
-            yield from self._frames.complete(pending, waiting)
+            self.frames.request(pending, pending.tower_tasks(shares))
+            yield from self.frames.complete(pending, waiting)
 
-        seen = Encoding(*map(torch.cat, pending.columns(pending.tower_tasks(shares))))
+        features, keys, scores = pending.columns(pending.tower_tasks(shares))
+        score = Later(lambda: torch.cat(list(map(now, scores))), 0)
+        seen = Encoding(torch.cat(features), torch.cat(keys), score)
         if not all(shares):
             sources = budget.sources(descriptors, scene.grids, shares)
             seen = seen.map(lambda x: x[sources])
@@ -96,7 +116,6 @@ class Pipeline:
             steps = backbone.geometry(states, scene.grids, retention, pending.scored)
             geometry = yield from pending.timer.timed("3d", steps)
         fused = seen.features + geometry.features if backbone.fuses else seen.features
-        assert seen.score is not None
         signals = Signals(
             fused, seen.score, seen.key, geometry.features, geometry.score, geometry.key
         )

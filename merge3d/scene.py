@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from hashlib import sha256
 
 import numpy as np
+from blake3 import blake3
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -16,7 +16,9 @@ Shape = tuple[int, int]
 
 @dataclass
 class Frame:
-    pixels: Tensor  # [3, H, W], uint8: the whole view
+    # The whole view in uint8: [3, H, W], or [6, H, W] for two frames of a video. In memory, a
+    # pixel's channels lie together, as decoders give them: parting them takes longer than decoding.
+    pixels: Tensor
     cropped: "Frame | None" = None  # what `fit="crop"` shows, where that differs
     # Left, top, width and height of the whole view in `pixels`, if it is padded or cropped.
     window: tuple[float, float, float, float] | None = None
@@ -25,8 +27,9 @@ class Frame:
     digest: str = field(init=False)
 
     def __post_init__(self) -> None:
-        self.pixels = self.pixels.contiguous()
-        self.digest = sha256(self.pixels.numpy().data.cast("B")).hexdigest()
+        interleaved = self.pixels.permute(1, 2, 0).contiguous()
+        self.pixels = interleaved.permute(2, 0, 1)
+        self.digest = blake3(interleaved.numpy().data.cast("B")).hexdigest()
 
     @property
     def nbytes(self) -> int:
@@ -47,7 +50,7 @@ class Frame:
 
 @dataclass(frozen=True)
 class Scene:
-    views: tuple[Tensor, ...]  # each [3, H, W] in uint8, no higher than its shape
+    views: tuple[Tensor, ...]  # each is a `Frame.pixels`, no higher than its shape
     digests: tuple[str, ...]  # per frame: equal exactly when `pixels` are
     shapes: tuple[Shape, ...]
     cell: int  # pixels along one side of a token
@@ -60,6 +63,10 @@ class Scene:
         return [(height // self.cell, width // self.cell) for height, width in self.shapes]
 
     @cached_property
+    def pixel_shapes(self) -> list[tuple[int, int, int]]:
+        return [(len(view), *shape) for view, shape in zip(self.views, self.shapes, strict=True)]
+
+    @cached_property
     def tokens(self) -> int:
         """N, before merging."""
         return sum(rows * columns for rows, columns in self.grids)
@@ -67,6 +74,11 @@ class Scene:
     @cached_property
     def whole_tokens(self) -> int:
         return sum(rows * columns for rows, columns in self.grids[len(self.grids) - self.whole :])
+
+    def __add__(self, more: "Scene") -> "Scene":
+        """The pixels of both."""
+        views, digests = self.views + more.views, self.digests + more.digests
+        return Scene(views, digests, self.shapes + more.shapes, self.cell)
 
     def kept_tokens(self, retention: float) -> int:
         """K."""
@@ -76,7 +88,7 @@ class Scene:
     def key(self) -> tuple[str, ...]:
         """Equal for scenes with the same pixels, depth and poses."""
         places = b"" if self.points is None else self.points.numpy().tobytes()
-        return *self.digests, sha256(places).hexdigest(), str(self.whole)
+        return *self.digests, blake3(places).hexdigest(), str(self.whole)
 
     def pixels(self, index: int) -> Tensor:
         """A frame as the encoders see it. A low one is centred on white, as VGGT pads its own."""

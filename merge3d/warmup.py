@@ -2,8 +2,9 @@
 
 import torch
 
-from merge3d import budget
 from merge3d.backbones.backbone import Backbone
+from merge3d.layers.encoding import stack_frames
+from merge3d.layers.later import now
 from merge3d.layers.steps import finish
 from merge3d.merge.methods import merge3d
 from merge3d.merge.plus import cover
@@ -17,18 +18,19 @@ PAUSED = 0.5  # of the largest scene's working memory, for scenes that have paus
 def warm_up(backbone: Backbone, frames: int) -> None:
     """Encode and merge the largest scene of so many frames, at each share."""
     scene, geometry = backbone.layout.largest_scene(frames), backbone.geometry
-    pixels = torch.stack(scene.views[: backbone.batch]).to(backbone.device)
+    pixels = stack_frames([view.to(backbone.device) for view in scene.views[: backbone.batch]])
 
     def for_all(x: torch.Tensor) -> torch.Tensor:
         return torch.cat([x[:1]] * frames)
 
-    for share in (1, *budget.LOSSES) if backbone.groups else (1,):
+    for share in {1, *backbone.tower.costs.losses}:
         seen = finish(backbone.tower(pixels, share)).map(lambda x: for_all(x).flatten(0, 1))
     for retention in (1, 0.5, 0.99):
         states = [finish(geometry.embed(pixels, scene.grids[0], retention))[0]] * frames
         guide = finish(geometry(states, scene.grids, retention, True))
-    assert seen.score is not None
-    signals = Signals(seen.features, seen.score, seen.key, guide.features, guide.score, guide.key)
+    signals = Signals(
+        seen.features, now(seen.score), seen.key, guide.features, guide.score, guide.key
+    )
     for method in (merge3d, cover):
         method(signals, scene.tokens - 1).apply(signals.fused)
 

@@ -1,6 +1,9 @@
 """A streamed answer."""
 
+import json
+import re
 from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from openai.types import CompletionUsage
@@ -9,6 +12,7 @@ from openai.types.chat import ChatCompletionChunk
 from merge3d_client.frames import Keyframe
 
 CUT_OFF = "the server stopped before the answer was complete"
+_BOX = re.compile(r'\{[^{}]*"(?:bbox_2d|bbox_3d|point_2d)"[^{}]*\}')
 
 
 class _Answer:
@@ -20,10 +24,20 @@ class _Answer:
         self.visual_tokens = int(headers["X-Visual-Tokens-Before"])
         self.kept_tokens = int(headers["X-Visual-Tokens-After"])
         self.text = ""  # what has arrived so far
+        self.reasoning = ""  # what a thinking model thought first, under --reasoning-parser
         self.finish_reason: str | None = None
         self.usage: CompletionUsage | None = None  # arrives last
         self.measurements: list[dict[str, Any]] = []  # arrive with the first piece
         self._stream = stream
+
+    @property
+    def boxes(self) -> list[dict[str, Any]]:
+        """Each JSON object in the text that has a box or a point, fenced or not."""
+        found = []
+        for source in _BOX.findall(self.text.rpartition("</think>")[2]):
+            with suppress(ValueError):
+                found.append(json.loads(source))
+        return found
 
     def _take(self, chunk: ChatCompletionChunk) -> str:
         self.usage = chunk.usage or self.usage
@@ -31,6 +45,7 @@ class _Answer:
         if not chunk.choices:
             return ""
         self.finish_reason = chunk.choices[0].finish_reason
+        self.reasoning += getattr(chunk.choices[0].delta, "reasoning", None) or ""
         piece = chunk.choices[0].delta.content or ""
         self.text += piece
         return piece

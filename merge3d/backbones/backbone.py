@@ -9,24 +9,30 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from merge3d.backbones.layout import FRAME_TOKENS, Layout
+from merge3d.budget import Costs
 from merge3d.errors import CheckpointError
 from merge3d.geometry.dinov2 import DINOv2
 from merge3d.geometry.vggt import VGGTGuide
 from merge3d.layers.encoding import Encoding
 from merge3d.layers.export import can_export
+from merge3d.layers.graphs import Recorder, Replayed
+from merge3d.layers.later import now
 from merge3d.layers.rotary import Rotary
 from merge3d.layers.steps import Steps
 from merge3d.layers.weights import Weights
 from merge3d.scene import Shape
 
 LARGE_GPU = 36 * 2**30  # bytes. Batches of 32 take 3 GB more than those of 16
+Pass = Callable[[Tensor, float], Steps[list[Tensor]]]
+"""Takes pixels and a share, and gives tensors with a row for each frame."""
 
 
 class Tower(Protocol):
+    costs: Costs
     rotaries: list[Rotary]  # what is worth compiling
 
     def __call__(self, pixels: Tensor, share: float) -> Steps[Encoding]:
-        """Each frame's tokens, [F, T, ...], with `share` of its patches in the deep layers."""
+        """Each frame's tokens, [F, T, ...], for one of the shares that `costs` lists."""
 
 
 class Geometry(Protocol):
@@ -58,6 +64,7 @@ class Family:
     fused: Callable[[PreTrainedConfig, Weights], Geometry] | None = None
     # If its tower's deep features are added to the first layers: vLLM's module and class for that.
     deep_language: tuple[str, str] | None = None
+    recurrent: bool = False  # whether some of its language model's layers keep a state, not keys
 
     def deep_rows(self, config: PreTrainedConfig) -> int:
         """How many rows follow a token's own in its features."""
@@ -75,7 +82,7 @@ class Family:
 
 
 class Backbone:
-    """Pixels are [F, 3, H, W] in uint8."""
+    """Pixels are [F, 3, H, W] in uint8. Of two frames in one, the guide sees the first."""
 
     def __init__(
         self,
@@ -97,11 +104,30 @@ class Backbone:
         self.batch = 1 if self.device.type == "cpu" else 16
         if self.device.type == "cuda" and torch.cuda.mem_get_info(self.device)[1] > LARGE_GPU:
             self.batch = 32
-        # On a GPU, grouping a tower's patches takes longer than it saves.
-        self.groups = self.device.type == "cpu"
         # Whether kernels are made at their first use.
         self.cold = can_export(weights) and getattr(self.tower, "exported", False)
+        # The passes that see each frame alone: the tower's, and the geometry's first.
+        self.see: Pass = self._see
+        self.embed: Pass = self._embed
 
     def compile(self, backend: object = "inductor") -> None:
         for rotary in (*self.tower.rotaries, *self.geometry.rotaries):
             rotary.compile(backend)
+
+    def use_graphs(self, recorder: Callable[[torch.device], Recorder]) -> None:
+        """The two passes run side by side, so each has a recorder of its own."""
+        self.see = Replayed(self._see, recorder(self.device))
+        self.embed = Replayed(self._embed, recorder(self.device))
+
+    def _see(self, pixels: Tensor, share: float) -> Steps[list[Tensor]]:
+        """Few merges read the scores, and a CPU takes a while over them, so there they wait."""
+        seen = yield from self.tower(pixels, share)
+        return [
+            seen.features,
+            seen.key,
+            seen.score if self.device.type == "cpu" else now(seen.score),
+        ]
+
+    def _embed(self, pixels: Tensor, share: float) -> Steps[list[Tensor]]:
+        grid = pixels.shape[2] // self.layout.cell, pixels.shape[3] // self.layout.cell
+        return [(yield from self.geometry.embed(pixels[:, :3], grid, share))]

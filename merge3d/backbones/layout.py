@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from itertools import zip_longest
 
 import numpy as np
 import torch
@@ -10,7 +11,9 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from merge3d.errors import InputError
-from merge3d.prompt import Prompt
+from merge3d.options import Options
+from merge3d.prompt import Block, Clip, Prompt
+from merge3d.rotations import rotation
 from merge3d.scene import Frame, Scene, Shape
 
 Size = tuple[int, int]
@@ -26,6 +29,8 @@ class Layout(ABC):
     around: tuple[list[str], list[str]] = [], []  # tokens that the chat template leaves out
     joint = False  # whether each token depends on all of a scene's frames
     box = "bbox_2d"  # what the model answers with when asked where something is
+    crops = False  # whether `fit` has an effect
+    video_id: int | None = None  # the token of a video, if it has a way of its own to pack one
 
     def __init__(self, config: PreTrainedConfig, frame_tokens: int = FRAME_TOKENS) -> None:
         """`frame_tokens` caps the models whose frames have no fixed size."""
@@ -56,10 +61,29 @@ class Layout(ABC):
         """A frame's width and height in the numbers of the model's 2D boxes."""
         return 1000, 1000
 
-    def check(self, fit: str) -> None:
-        """Raise `InputError` if `fit` would have no effect on this model."""
-        if fit != "pad":
+    def box_rotation(self, a: float, b: float, c: float) -> np.ndarray:
+        """What the three angles of the model's `bbox_3d` mean. These are VG-LLM's, and our own."""
+        return rotation(2, a) @ rotation(0, b) @ rotation(1, c)
+
+    def check(self, options: Options) -> None:
+        """Raise `InputError` if an option would have no effect on this model."""
+        if options.fit != "pad" and not self.crops:
             raise InputError("fit=crop is for VG-LLM only: this model always sees the whole view")
+        if options.video == "native" and self.video_id is None:
+            raise InputError("video=native is for Qwen's models: this one sees separate frames")
+
+    def video_shape(self, size: Size, count: int) -> Shape:
+        """Of each frame in a packed video of `count` frames."""
+        raise NotImplementedError
+
+    def resized(self, image: Image.Image, shape: Shape) -> Tensor:
+        raise NotImplementedError
+
+    def write_clip(
+        self, clip: Clip, grid: Shape, tokenizer: PreTrainedTokenizerBase
+    ) -> list[int | Block]:
+        """What takes the place of a packed video's marker."""
+        raise NotImplementedError
 
     def tokens(self, sizes: Sequence[Size]) -> int:
         shapes = self.padded([self.shape(size) for size in sizes])
@@ -85,11 +109,23 @@ class Layout(ABC):
         return self.scene([Frame(noise)] * frames)
 
     def expand(
-        self, ids: Sequence[int], grids: Sequence[Shape], tokenizer: PreTrainedTokenizerBase
+        self,
+        ids: Sequence[int],
+        grids: Sequence[Shape],
+        tokenizer: PreTrainedTokenizerBase,
+        clips: Sequence[Clip | None] = (),
     ) -> Prompt:
-        """A templated prompt with each frame's marker replaced by that frame's tokens."""
+        """A templated prompt with each marker replaced by the tokens of its frame, or its clip."""
         before, after = map(tokenizer.convert_tokens_to_ids, self.around)
-        frame = [*before, self.frame_id, *after]
-        ids = [new for old in ids for new in (frame if old == self.frame_id else (old,))]
-        positions = {grid: self.frame_positions(*grid) for grid in set(grids)}
-        return Prompt.expand(torch.tensor(ids), self.frame_id, [positions[g] for g in grids])
+        blocks = {grid: Block.of(self.frame_id, self.frame_positions(*grid)) for grid in set(grids)}
+        markers = zip_longest(grids, clips)
+        pieces: list[int | Block] = []
+        for token in ids:
+            if token not in (self.frame_id, self.video_id):
+                pieces.append(token)
+                continue
+            grid, clip = next(markers)
+            pieces += (
+                self.write_clip(clip, grid, tokenizer) if clip else [*before, blocks[grid], *after]
+            )
+        return Prompt.of(pieces)

@@ -41,7 +41,7 @@ def vggt_parts(config: PreTrainedConfig) -> Parts:
 
 class VGLLMLayout(Layout):
     cell, largest, box = 2 * PATCH, (SIDE, SIDE), "bbox_3d"
-    joint = True
+    joint = crops = True
 
     def __init__(self, config: PreTrainedConfig, frame_tokens: int = FRAME_TOKENS) -> None:
         super().__init__(config)
@@ -66,9 +66,6 @@ class VGLLMLayout(Layout):
 
     def padded(self, shapes: list[Shape]) -> list[Shape]:
         return [max(shapes)] * len(shapes)  # VGGT takes frames of one shape
-
-    def check(self, fit: str) -> None:
-        pass
 
 
 def _height(size: Size) -> int:

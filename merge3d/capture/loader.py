@@ -2,18 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, islice
-from typing import TypeVar
+from functools import partial
+from itertools import accumulate, chain, islice
+from typing import IO, TypeVar
 
 from merge3d.cache import ByteCache
 from merge3d.capture.archive import Archive
+from merge3d.capture.clips import Packed, Packer
 from merge3d.capture.keyframes import choose, focus_count, keyframe_count
 from merge3d.capture.reader import Files, OpenFile, Reader
+from merge3d.capture.sent import SentFile
 from merge3d.capture.sequence import FrameList, FrameSequence
+from merge3d.capture.shown import Shown
 from merge3d.capture.stored import StoredFrame
 from merge3d.media.decoder import Cancelled
 from merge3d.media.limits import check_frames
 from merge3d.options import Options
+from merge3d.prompt import Marker
 from merge3d.scene import Frame, Scene
 
 T = TypeVar("T")
@@ -21,6 +26,15 @@ Medium = Archive | Files
 """What one place in a prompt stands for."""
 Finder = Callable[[FrameSequence, int, int], list[list[int]]]
 """Takes the frames, how many a turn chooses and how many all may, and gives each turn's."""
+
+
+Announce = Callable[[int], Callable[[Frame], None] | None]
+"""Is told how many new frames a scene will have, and gives what takes each once it is decoded."""
+DAY = 86_400  # seconds. Later times are on a clock, and the model is told those since the start
+
+
+class SentClip(list[SentFile[IO[bytes]]]):
+    """Images that were sent as one video."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +45,8 @@ class Loaded:
     focus: Scene | None  # on any other, they are a scene of their own
     indices: list[int]  # each frame's, counted through all the media
     times: list[float | None]
-    by_medium: list[int]  # how many frames of the overview each gave
+    markers: list[Marker]  # one for each frame, but a packed video's frames share one
+    by_medium: list[int]  # how many markers of the overview each gave
     by_turn: list[int]  # how many further frames each has
     sent: int  # frames in all the media, shown or not
     parts: Sequence[Archive | FrameList] = ()  # each medium's frames, unless they are only pixels
@@ -44,7 +59,7 @@ class Loaded:
 
 class Loader:
     def __init__(self, reader: Reader) -> None:
-        self._reader, self._layout = reader, reader.layout
+        self._reader, self._layout, self._packer = reader, reader.layout, Packer(reader)
         self._most = reader.limits.max_frames
         self._chosen: ByteCache[list[int]] = ByteCache(2**20)
 
@@ -55,10 +70,15 @@ class Loader:
         listed: bool,
         cancelled: Cancelled = None,
         find: Finder | None = None,
+        head_start: Announce | None = None,
     ) -> Loaded:
         """The overview, and with `find` the frames that the turns choose or that `show` names."""
         files = [file for medium in media if not isinstance(medium, Archive) for file in medium]
-        opened = self._reader.open(files, cancelled, long=options.focus != 0, reuse=True)
+        is_native = self._layout.video_id is not None and options.video != "frames"
+        packs = is_native and not options.frame_labels
+        reuse = not (packs and any(isinstance(medium, SentClip) for medium in media))
+        open_files = partial(self._reader.open, files, cancelled, long=options.focus != 0)
+        opened = open_files(reuse=reuse, packed=packs)
         by_medium = _per_medium(media, opened)
         lengths = [
             medium.header().frames if isinstance(medium, Archive) else _length(own)
@@ -70,46 +90,105 @@ class Loader:
         counts = [keyframe_count(size, options, focus, self._most) for size in sizes]
         overview_count = sum(lengths) - sum(sizes) + sum(counts)
         check_frames(overview_count + len(options.show) + (options.focus or 0), self._most)
+        runs = _runs(media, by_medium, lengths, packs)
+        videos = {span: own for span, own in runs.items() if len(span) > 1}
 
         # Files that are all shown, and hold nothing but pixels, go straight to the model's size.
         chooses = bool(find and (focus or options.show))
         thinned = [c for c, size, n in zip(captures, sizes, counts, strict=True) if n < size]
         all_shown = all(isinstance(media[capture[0]], Archive) for capture in thinned)
         is_plain = all(file.camera is None and file.time is None for file in files)
-        ready: dict[int, Frame] = {}
         if all_shown and is_plain and not chooses:
             frames = FrameSequence(_parts(media, [[] for _ in files]), lengths)
-            whole = self._reader.decoder.map(
-                lambda f: self._reader.read_whole(f, cancelled), opened
-            )
-            for start, own in zip(frames.starts, _per_medium(media, whole), strict=True):
-                ready |= dict(enumerate(chain(*own), start))
+            is_all = _length(opened) == frames.total
+            ready, packed = self._read_whole(runs, packs, cancelled, head_start if is_all else None)
         else:
             if any(isinstance(file.media, list) for file in opened):
-                opened = self._reader.open(files, cancelled, long=options.focus != 0, reuse=False)
+                opened = open_files(reuse=False)
             stored = self._reader.read_stored(opened, all_shown, cancelled)
             frames = FrameSequence(_parts(media, stored), lengths)
+            ready, packed = {}, {}
 
         overview = self._overview(frames, dict(zip(map(tuple, captures), counts, strict=True)))
         further = self._further(frames, options, focus, len(overview), find) if find else []
-        indices = [*overview, *chain(*further)]
-        missing = frames.get(set(indices) - set(ready))
+        for span, own in videos.items():
+            if packs and span not in packed and set(span) <= set(overview):
+                packed[span] = self._packer.pack(own, cancelled, None)
+        separate = set(overview).difference(*packed).union(*further)
+        missing = frames.get(separate - set(ready))
         ready |= self._reader.at_model_size(missing, cancelled)
         faults = [frame.no_metres for frame in missing.values() if frame.no_metres]
-        shown = [ready[index] for index in indices]
-        scene, focus_scene = self._scenes(shown, len(overview), options.fit)
-        spans = map(range, frames.starts, [*frames.starts[1:], frames.total])
+
+        def told(index: int) -> float | None:
+            """The time that the model is told beside a separate frame."""
+            time = ready[index].time
+            if time is None or self._layout.video_id is None:
+                return None
+            is_video = any(index in span for span in videos)
+            if not (is_native if is_video else options.frame_labels):
+                return None
+            if is_video or abs(time) < DAY:
+                return time
+            start = frames.starts[frames.place_of(index)]
+            return time - (frames.get([start])[start].time or 0)
+
+        shown = Shown(options.frame_labels)
+        firsts = []  # of each marker of the overview, its first frame
+        for index in overview:
+            video = next((span for span in packed if index in span), None)
+            if not video:
+                shown.add_frame(ready[index], told(index))
+            elif index == video.start:
+                shown.add_video(packed[video])
+            else:
+                continue
+            firsts.append(index)
+        overview_frames = len(shown.frames)
+        for index in chain(*further):
+            shown.add_frame(ready[index], told(index))
+        scene, focus_scene = self._scenes(shown.frames, overview_frames, options.fit)
+        places = [frames.place_of(index) for index in firsts]
         return Loaded(
             replace(scene, keyframes=tuple(overview)),
             focus_scene,
-            indices,
-            times=[frame.time for frame in shown],
-            by_medium=[sum(index in span for index in overview) for span in spans],
+            indices=[*overview, *chain(*further)],
+            times=shown.times,
+            markers=shown.markers,
+            by_medium=[places.count(place) for place in range(len(media))],
             by_turn=list(map(len, further)),
             sent=frames.total,
             parts=frames.parts,
             fault=faults[0] if faults else None,
         )
+
+    def _read_whole(
+        self,
+        runs: dict[range, list[OpenFile]],
+        packs: bool,
+        cancelled: Cancelled,
+        head_start: Announce | None,
+    ) -> tuple[dict[int, Frame], dict[range, Packed]]:
+        """The separate frames by their indices, and the packed videos."""
+        to_pack = {span for span in runs if packs and len(span) > 1}
+        count = sum(-(-len(span) // 2) if span in to_pack else len(span) for span in runs)
+        is_known = (
+            isinstance(own[0].media, list) or self._packer.knows(own) for own in runs.values()
+        )
+        take = head_start(count) if head_start and not any(is_known) else None
+
+        def read(span: range) -> Packed | list[Frame]:
+            if span in to_pack:
+                return self._packer.pack(runs[span], cancelled, take)
+            return self._reader.read_whole(runs[span][0], cancelled, take)
+
+        ready: dict[int, Frame] = {}
+        packed: dict[range, Packed] = {}
+        for span, found in zip(runs, self._reader.decoder.map(read, runs), strict=True):
+            if isinstance(found, Packed):
+                packed[span] = found
+            else:
+                ready |= dict(enumerate(found, span.start))
+        return ready, packed
 
     def keyframes(self, archive: Archive, length: int, count: int) -> list[int]:
         """Among a stored scene's first `length` frames."""
@@ -173,6 +252,18 @@ class Loader:
         if self._layout.joint or not further:
             return replace(self._layout.scene(frames, fit), whole=len(further)), None
         return self._layout.scene(frames[:overview], fit), self._layout.scene(further, fit)
+
+
+def _runs(
+    media: Sequence[Medium], opened: list[list[OpenFile]], lengths: list[int], packs: bool
+) -> dict[range, list[OpenFile]]:
+    """Each file by its frames' indices. If they will be packed, a `SentClip`'s files are one."""
+    runs = {}
+    for medium, files, start in zip(media, opened, accumulate(lengths, initial=0), strict=False):
+        for own in [files] if packs and isinstance(medium, SentClip) else ([f] for f in files):
+            runs[range(start, start + _length(own))] = own
+            start += _length(own)
+    return runs
 
 
 def _per_medium(media: Sequence[Medium], per_file: Sequence[T]) -> list[list[T]]:

@@ -1,7 +1,7 @@
 """Sent files to stored frames, and either to frames at the model's size."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
 from itertools import chain
@@ -49,7 +49,7 @@ class Reader:
         report: Report = ignore,
         cores: int | None = None,
     ) -> None:
-        self.layout, self.limits, self._report = layout, limits, report
+        self.layout, self.limits, self.report = layout, limits, report
         self.decoder = Decoder(limits, report, cores)
         self.cache: ByteCache[list[Frame]] = ByteCache(cache_bytes)
         self._clouds: ByteCache[np.ndarray] = ByteCache(cache_bytes // 8)
@@ -100,8 +100,12 @@ class Reader:
         long: bool,
         reuse: bool,
         after: Camera | None = None,
+        packed: bool = False,
     ) -> list[OpenFile]:
-        """Only headers are read, so the limits hold before the memory is spent."""
+        """Only headers are read, so the limits hold before the memory is spent.
+
+        With `reuse`, a file gives its frames if they are known, unless it is to be `packed`.
+        """
         most = self.limits.most_frames
         check_frames(len(files), most)
         names = [file.name for file in files]
@@ -114,6 +118,8 @@ class Reader:
             known = self.cache.get((key, file.moving)) if reuse and not camera else None
             if known and long and self.limits.count_if_long(most, known[-1].time or 0, 1):
                 known = None  # they are too few of a video that may be long
+            if known and packed and len(known) > 1:
+                known = None
             content = file.picture
             media = known or self.decoder.open(content, name, file.moving, cancelled, long, turn)
             opened.append(OpenFile(file, name, key, media))
@@ -124,14 +130,20 @@ class Reader:
         self.limits.check_pixels(pixels, frames)
         return opened
 
-    def read_whole(self, file: OpenFile, cancelled: Cancelled) -> list[Frame]:
+    def read_whole(
+        self, file: OpenFile, cancelled: Cancelled, ready: Callable[[Frame], None] | None = None
+    ) -> list[Frame]:
+        """Each frame that is decoded goes to `ready` at once."""
+
         def prepare(seen: Decoded) -> Frame:
             frame = self.layout.prepare(seen.image, seen.size)
             frame.time = seen.time
+            if ready:
+                ready(frame)
             return frame
 
         if isinstance(file.media, list):
-            self._report("decode_cache_hits", len(file.media))
+            self.report("decode_cache_hits", len(file.media))
             return file.media
         frames = self.decoder.decode(file.media, file.label, prepare, cancelled)
         self._remember(file.digest, file.sent.moving, frames)

@@ -1,5 +1,6 @@
 """All the frames of a request's media, numbered through."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
@@ -51,6 +52,10 @@ class FrameSequence:
             if own := [index - start for index in wanted if start <= index < start + length]:
                 found |= {start + index: frame for index, frame in part.frames(own).items()}
         return found
+
+    def place_of(self, index: int) -> int:
+        """That of the medium which has this frame."""
+        return bisect_right(self.starts, index) - 1
 
     def resolve(self, shown: Iterable[int]) -> list[int]:
         """The option `show` as indices from the start."""

@@ -4,6 +4,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from merge3d.rotations import angles_of, rotation
+
 TURNS = np.radians(np.arange(0, 90, 3))
 OUTLIERS = 0.01  # of the points, at each end of each axis
 MOST_POINTS, TURNED_POINTS = 1500, 300  # that stand for a thing, and that decide its turn
@@ -73,19 +75,6 @@ def gap(first: np.ndarray, second: np.ndarray) -> float:
     """Between the nearest surfaces. A few stray points do not make it shorter."""
     each_way = distances(first, second), distances(second, first)
     return float(np.mean([np.quantile(some, OUTLIERS / 2) for some in each_way]))
-
-
-def rotation(axis: int, angle: float) -> np.ndarray:
-    cos, sin = np.cos(angle), np.sin(angle)
-    return np.roll([[1, 0, 0], [0, cos, -sin], [0, sin, cos]], (axis, axis), (0, 1))
-
-
-def angles_of(turn: np.ndarray) -> list[float]:
-    """a, b and c, for which it is Rz(a) Rx(b) Ry(c)."""
-    tilt = np.arctan2(turn[2, 1], np.hypot(turn[0, 1], turn[1, 1]))
-    yaw = np.arctan2(-turn[0, 1], turn[1, 1])
-    rest = (rotation(2, yaw) @ rotation(0, tilt)).T @ turn  # this holds in gimbal lock too
-    return [float(yaw), float(tilt), float(np.arctan2(rest[0, 2], rest[0, 0]))]
 
 
 def _ends(values: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 
 from merge3d.layers.encoding import Encoding
+from merge3d.layers.later import Later
 from merge3d.layers.linear import dot_rows
 
 IMPLEMENTATION = "merge3d"
@@ -45,11 +46,12 @@ class Attention:
             weighted = F.scaled_dot_product_attention if q.is_cpu else biased_by_a_channel
             return weighted(q, k, v, bias).transpose(1, 2)
 
-    def encoding(self, features: Tensor, scored: bool) -> Encoding:
+    def encoding(self, features: Tensor, scored: bool | Literal["later"]) -> Encoding:
         """The observed call's keys and, if `scored`, its scores, shaped like `features`."""
         q, k = self.seen
-        shape = features.shape[:-1]
-        score = received(q, k, self.size).view(shape) if scored else None
+        shape, size = features.shape[:-1], self.size
+        later = Later(lambda: received(q, k, size).view(shape), q.nbytes + k.nbytes)
+        score = later if scored == "later" else later.get() if scored else None
         return Encoding(features, k.mean(1, dtype=torch.float32).view(*shape, -1), score)
 
     def within(self, layer: Callable[..., Tensor], *inputs: Any) -> Tensor:

@@ -2,23 +2,27 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from merge3d.layers.later import changed
+
 
 @dataclass(frozen=True)
 class Tensors:
-    """A record whose fields are tensors, or None."""
+    """A record whose fields are tensors, `Later`s or None."""
 
     @property
     def nbytes(self) -> int:
         return sum(x.nbytes for x in vars(self).values() if x is not None)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Self:
-        return replace(self, **{k: change(x) for k, x in vars(self).items() if x is not None})
+        return replace(
+            self, **{k: changed(x, change) for k, x in vars(self).items() if x is not None}
+        )
 
     def to(self, device: torch.device | str) -> Self:
         return self.map(lambda x: x.to(device))
@@ -30,7 +34,7 @@ class Encoding(Tensors):
 
     features: Tensor  # [..., D]
     key: Tensor  # [..., head width]: the attention key, averaged over heads
-    score: Tensor | None  # [...]: the attention received, averaged over heads and queries
+    score: Any  # [...]: the mean attention received. A tensor, a `Later` or None
 
 
 def to_device(x: Tensor, device: torch.device) -> Tensor:
@@ -39,9 +43,19 @@ def to_device(x: Tensor, device: torch.device) -> Tensor:
     return (x.pin_memory() if pin else x).to(device, non_blocking=True)
 
 
+def stack_frames(frames: Sequence[Tensor]) -> Tensor:
+    """[F, C, H, W], with each pixel's channels still together."""
+    if len(frames) == 1:
+        return frames[0][None]
+    return torch.stack([frame.permute(1, 2, 0) for frame in frames]).permute(0, 3, 1, 2)
+
+
 def normalise(pixels: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
-    shift, scale = to_device(torch.tensor([mean, std]), pixels.device)[..., None, None]
-    return (pixels / 255 - shift) / scale
+    """[..., 3, H, W]. It copies nothing from the host, which a CUDA graph could not repeat."""
+    x = pixels / 255
+    for channel, (shift, scale) in enumerate(zip(mean, std, strict=True)):
+        x[..., channel, :, :].sub_(shift).div_(scale)
+    return x
 
 
 def pool_patches(x: Tensor, columns: int, unit: int) -> Tensor:

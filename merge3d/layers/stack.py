@@ -1,6 +1,7 @@
 """A transformer's layers, in three stages that each see fewer groups of patches than the last."""
 
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 from torch import Tensor, nn
 
@@ -46,7 +47,11 @@ class Stack:
         self._special = special
 
     def __call__(
-        self, x: Tensor, retention: float = 1, scored: bool = False, lossy: bool = False
+        self,
+        x: Tensor,
+        retention: float = 1,
+        scored: bool | Literal["later"] = False,
+        lossy: bool = False,
     ) -> Steps[Encoding]:
         """`x` is [B, T, C]. The result is per patch, whatever was grouped."""
         (shallow, middle, last), lossy = self._stages, lossy or retention < 1

@@ -64,9 +64,10 @@ class Video:
         first = next((index for index, packet in enumerate(packets) if packet.key), 0)
         shown = [self._times[i] for i in range(first, len(packets)) if not packets[i].hidden]
         shown = sorted(time for time in shown if time >= self._times[first])
+        span = (shown[-1] - shown[0]) * self._tick if shown else 0
         if count_if_long and shown:
-            seconds = (shown[-1] - shown[0]) * self._tick
-            count = count_if_long(len(shown), seconds, self.pixels) or count
+            count = count_if_long(len(shown), span, self.pixels) or count
+        self.seconds = span * len(shown) / max(1, len(shown) - 1)  # to the end of its last frame
         self._wanted = _sample(shown, count)
         self._start = min(self._wanted, default=0)
 

@@ -4,6 +4,7 @@ transformers' own forward calls attention once per window, and does not give out
 """
 
 from copy import copy
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,19 +16,23 @@ from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import (
     Qwen2_5_VisionTransformerPretrainedModel,
 )
 
+from merge3d.budget import RESIZED
 from merge3d.layers.attention import Attention
-from merge3d.layers.encoding import Encoding, normalise, to_device
+from merge3d.layers.encoding import Encoding, to_device
 from merge3d.layers.linear import pack_linears
-from merge3d.layers.patches import SHALLOW_LAYERS, PatchGroups
 from merge3d.layers.rotary import Rotary
 from merge3d.layers.steps import Steps
 from merge3d.layers.weights import Weights
+from merge3d.towers.patch_embedding import PatchEmbedding
+from merge3d.towers.resizing import at_share
 
 ROPE_BASE = 10_000
 ALIGNMENT = 64
 
 
 class QwenTower:
+    costs = RESIZED
+
     def __init__(self, config: PreTrainedConfig, weights: Weights) -> None:
         vision = copy(config.vision_config)
         vision._attn_implementation = "sdpa"
@@ -38,36 +43,38 @@ class QwenTower:
             _align(block.mlp)
             block.norm1, block.norm2 = map(_fused, (block.norm1, block.norm2))
         pack_linears(self.model)
+        self._embed = PatchEmbedding(self.model.patch_embed.proj, OPENAI_CLIP_MEAN, OPENAI_CLIP_STD)
         self._rotary = Rotary(vision.num_heads, vision.hidden_size // vision.num_heads // 2)
         self.rotaries = [self._rotary]
 
     def __call__(self, pixels: Tensor, share: float) -> Steps[Encoding]:
+        config = self.model.config
+        return at_share(self._encode, pixels, share, config.patch_size * config.spatial_merge_size)
+
+    def _encode(self, pixels: Tensor) -> Steps[Encoding]:
         """[F, T, ...] in raster order. A partial token at the right or the bottom is left out."""
         config = self.model.config
         patch, unit = config.patch_size, config.spatial_merge_size
         rows, columns = (side // (patch * unit) * unit for side in pixels.shape[2:])
-        order, windows = _window_order(rows, columns, config)
-        order = to_device(order, pixels.device)
+        order, windows = _window_order(
+            rows, columns, config.window_size // patch, unit, pixels.device
+        )
 
-        x = normalise(pixels, OPENAI_CLIP_MEAN, OPENAI_CLIP_STD)
-        x = embed_patches(x, self.model, order, (rows, columns))
+        x = self._embed(pixels, (rows, columns))[:, order]
         rope = rotary(order, columns, config.hidden_size // config.num_heads)
 
-        groups, last = PatchGroups(x, 1), Attention(observe=True)
+        last = Attention(observe=True)
         for depth, block in enumerate(self.model.blocks):
-            if depth == SHALLOW_LAYERS:
-                groups = PatchGroups(x, share)
             qkv = self._rotary(block.attn.qkv(block.norm1(x)), rope)
             if depth in config.fullatt_block_indexes:
                 mixed = last(*(part.transpose(1, 2) for part in qkv))
             else:
                 mixed = _within_windows(qkv, windows)
             x = x + block.attn.proj(mixed.flatten(2))
-            # Groups cut across windows, so only the MLP, two thirds of the work, runs on them.
-            x = x + groups.spread(block.mlp(block.norm2(groups.pool(x))))
+            x = x + block.mlp(block.norm2(x))
             yield
 
-        seen = last.encoding(x, scored=True).map(lambda x: x.unflatten(1, (-1, unit**2)).mean(2))
+        seen = last.encoding(x, scored="later").map(lambda x: x.unflatten(1, (-1, unit**2)).mean(2))
         x = x.nan_to_num()  # in float16, the last block of the 3B model's tower can overflow
         features = self.model.merger(x).unflatten(0, (len(x), -1))
         raster = order[:: unit**2].argsort()
@@ -90,15 +97,6 @@ def _fused(norm: Any) -> nn.Module:
     return fused
 
 
-def embed_patches(pixels: Tensor, model: Any, order: Tensor, grid: tuple[int, int]) -> Tensor:
-    """[F, P, C], in `order`. A still image is repeated along the convolution's time axis."""
-    patch, convolution = model.config.patch_size, model.patch_embed.proj
-    x = pixels.to(convolution.weight.dtype).unfold(2, patch, patch).unfold(3, patch, patch)
-    x = x[:, :, : grid[0], : grid[1]].permute(0, 2, 3, 1, 4, 5).flatten(1, 2)[:, order, :, None]
-    x = x.expand(-1, -1, *convolution.weight.shape[1:]).flatten(2)
-    return F.linear(x, convolution.weight.flatten(1), convolution.bias)
-
-
 def rotary(order: Tensor, columns: int, width: int) -> Tensor:
     """Cosines and signed sines of each patch's row and column, [1, P, 2, width]."""
     steps = torch.arange(width // 4, device=order.device) / (width // 4)
@@ -108,16 +106,18 @@ def rotary(order: Tensor, columns: int, width: int) -> Tensor:
     return torch.stack([angle.cos(), angle.sin()], dim=1)[None]
 
 
-def _window_order(rows: int, columns: int, config: Any) -> tuple[Tensor, list[tuple[int, int]]]:
+@cache  # a CUDA graph reads it at one address for good
+def _window_order(
+    rows: int, columns: int, side: int, unit: int, device: torch.device
+) -> tuple[Tensor, list[tuple[int, int]]]:
     """Patches sorted by window size, window and token; and each (window size, patches) run."""
-    side, unit = config.window_size // config.patch_size, config.spatial_merge_size
     row, column = torch.cartesian_prod(torch.arange(rows), torch.arange(columns)).T
     window = row // side * columns + column // side
     size = window.bincount()[window]
     token = row // unit * columns + column // unit
     order = ((size * len(row) + window) * len(row) + token).argsort(stable=True)
     sizes, lengths = size.unique(return_counts=True)
-    return order, list(zip(sizes.tolist(), lengths.tolist(), strict=True))
+    return to_device(order, device), list(zip(sizes.tolist(), lengths.tolist(), strict=True))
 
 
 def _within_windows(qkv: tuple[Tensor, ...], windows: list[tuple[int, int]]) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.models.smolvlm.modeling_smolvlm import SmolVLMConnector, SmolVLMVisionTransformer
 
+from merge3d.budget import GROUPED, WHOLE
 from merge3d.layers.attention import IMPLEMENTATION
 from merge3d.layers.encoding import Encoding, normalise, pool_patches
 from merge3d.layers.export import fastest_runner
@@ -27,6 +28,8 @@ class SigLIP:
         self.model = weights.build(lambda: SmolVLMVisionTransformer(vision), "model.vision_model.")
         self.connector = weights.build(lambda: SmolVLMConnector(config), "model.connector.")
         pack_linears(self.connector)
+        # On a GPU, grouping patches takes longer than it saves.
+        self.costs = GROUPED if weights.device.type == "cpu" else WHOLE
         self.rotaries: list[Rotary] = []
         self._stack = Stack(list(self.model.encoder.layers), None, runner=fastest_runner(weights))
 
@@ -41,7 +44,7 @@ class SigLIP:
         patches = pixels.unfold(2, self._patch, self._patch).unfold(3, self._patch, self._patch)
         patches = normalise(patches.permute(0, 2, 3, 1, 4, 5).flatten(1, 2), [0.5] * 3, [0.5] * 3)
         x = dot_rows(patches.flatten(2).to(self._kernel.dtype), self._kernel) + self._offsets
-        out = yield from self._stack(x, share, scored=True)
+        out = yield from self._stack(x, share, scored="later")
         features = self.connector(self.model.post_layernorm(out.features))
         unpooled = replace(out, features=out.key)
         pooled = unpooled.map(lambda x: pool_patches(x, self._side, self.connector.scale_factor))

@@ -6,6 +6,7 @@ from multiprocessing.util import register_after_fork
 
 MODE = "merge3d"  # the name of the plugin, and of its tokenizer mode
 ARCHITECTURE = "Merge3D"  # a checkpoint's own architecture stays with stock vLLM
+RECURRENT_ARCHITECTURE = "Merge3DRecurrent"  # vLLM asks the class whether it has such layers
 SERVING = "MERGE3D_SERVING"  # a variable that is set in the processes of `merge3d serve`
 BLOCKTIME = "MERGE3D_KMP_BLOCKTIME"  # a variable that keeps a copy of KMP_BLOCKTIME
 
@@ -17,7 +18,11 @@ def register() -> None:
     from merge3d_server.watchdog import end_with_parent
 
     renderer = "merge3d_server.prompting.renderer", "SceneRenderer"
-    register_model("merge3d_server.engine.model:SceneModel", SceneConfig, renderer)
+    models = {
+        ARCHITECTURE: "merge3d_server.engine.model:SceneModel",
+        RECURRENT_ARCHITECTURE: "merge3d_server.engine.recurrent:RecurrentSceneModel",
+    }
+    register_model(models, SceneConfig, renderer)
     share_rows()
     if SERVING in os.environ:
         end_with_parent()

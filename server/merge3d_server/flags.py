@@ -17,7 +17,7 @@ from merge3d.index.objects.names import read_vocabulary
 from merge3d.layers.weights import fingerprint, read_checkpoint
 from merge3d.merge.tuned import Merger
 from merge3d.options import TUNED, Options
-from merge3d_server import ARCHITECTURE, allocator
+from merge3d_server import ARCHITECTURE, RECURRENT_ARCHITECTURE, allocator
 from merge3d_server.adapters.api import (
     FlexibleArgumentParser,
     api_keys,
@@ -32,6 +32,7 @@ from merge3d_server.prompting.template import chat_template
 from merge3d_server.settings import Settings
 
 DRAIN_SECONDS = 120
+PREFIX_UNIT = 16  # tokens. A recurrent model's blocks hold hundreds
 _SETTINGS = [name for name in Settings.model_fields if name != "defaults"]
 _DEFAULT_OPTIONS = [name for name in Options.model_fields if name != "show"]
 
@@ -143,9 +144,15 @@ def _complete(args: Namespace) -> None:
         except (OSError, UnicodeError) as error:
             raise ValueError(f"--vocabulary cannot be read: {error}") from None
     args.chat_template = chat_template(args, layout)
+    architecture = ARCHITECTURE
+    if family_of(config).recurrent:
+        architecture = RECURRENT_ARCHITECTURE
+        if args.enable_prefix_caching is not False:
+            args.enable_prefix_caching = True
+            args.prefix_match_unit = args.prefix_match_unit or PREFIX_UNIT
     ours = {
         "merge3d": settings.model_dump_json(),
-        "architectures": [ARCHITECTURE, *config.architectures],
+        "architectures": [architecture, *config.architectures],
     }
     args.hf_overrides = args.hf_overrides | ours
     args.api_server_count = None if args.headless else 1

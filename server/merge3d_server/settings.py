@@ -15,7 +15,7 @@ from merge3d.media.limits import Limits
 from merge3d.options import TUNED, Options
 
 MB = 2**20
-_AUTOMATIC = "focus", "measure"  # options whose null takes the default of the server
+_AUTOMATIC = "focus", "measure", "video"  # options whose null takes the default of the server
 _DATA = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share")
 
 
@@ -80,7 +80,7 @@ class Settings(Limits):
             raise InputError("focus needs an index, and this server has --index-model none")
         if options.measure and not self.detector_model:
             raise InputError("measure needs a detector, and this server has --detector-model none")
-        layout.check(options.fit)
+        layout.check(options)
         if options.method == TUNED and not self.merger:
             raise InputError(f"the method {TUNED} needs a server that was started with --merger")
         if (options.keyframes or 0) > self.max_frames:

@@ -1,6 +1,5 @@
 """`encoder_retention` as a scene's budget."""
 
-from copy import copy
 from hashlib import sha256
 
 import pytest
@@ -10,8 +9,9 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from merge3d import budget
+from merge3d.budget import GROUPED, RESIZED, WHOLE
 from merge3d.encoder import Encoder
-from merge3d.options import Options
+from merge3d.towers.resizing import smaller_grid
 from tests.support.calls import Tally, picture
 
 GRID, TOKENS = (2, 8), 16
@@ -25,21 +25,36 @@ def pan(starts):
     return F.normalize(looks, dim=-1).flatten(0, 1), [GRID] * len(digests), digests
 
 
-@given(starts=st.lists(st.integers(0, 60), min_size=1, max_size=20), percent=st.integers(1, 99))
-def test_the_work_keeps_to_the_budget(starts, percent):
-    shares = budget.allot(*pan(starts), percent / 100)
-    allowed = max(len(starts) * budget.work(percent / 100), budget.work(min(budget.LOSSES)))
-    assert 0 < sum(map(budget.work, shares)) <= allowed + 1e-3
+@given(
+    starts=st.lists(st.integers(0, 60), min_size=1, max_size=20),
+    percent=st.integers(1, 99),
+    costs=st.sampled_from([GROUPED, RESIZED, WHOLE]),
+)
+def test_the_work_keeps_to_the_budget(starts, percent, costs):
+    shares = budget.allot(*pan(starts), percent / 100, costs)
+    allowed = max(len(starts) * costs.work(percent / 100), budget.SMALL_SCENE)
+    assert 0 < sum(map(costs.work, shares)) <= allowed + 1e-3
+    assert set(shares) <= {0, *costs.losses}
 
 
-def test_views_that_do_not_overlap_are_all_encoded():
-    assert budget.allot(*pan([0]), 0.375) == [0.375]
-    shares = budget.allot(*pan(range(0, 128, 8)), 0.375)
-    assert all(shares) and shares[-1] == max(shares)
+def test_views_that_do_not_overlap_are_all_encoded_where_a_share_saves_work():
+    for costs in GROUPED, RESIZED:
+        shares = budget.allot(*pan(range(0, 128, 8)), 0.375, costs)
+        assert all(shares) and shares[-1] == max(shares)
+    assert sorted(budget.allot(*pan(range(0, 128, 8)), 0.375, WHOLE)) == [0] * 10 + [1] * 6
+
+
+@given(
+    grid=st.tuples(st.integers(1, 60), st.integers(1, 60)), share=st.sampled_from([*RESIZED.losses])
+)
+def test_a_smaller_frame_has_at_most_its_share(grid, share):
+    rows, columns = smaller_grid(grid, share)
+    assert 1 <= rows * columns <= max(1, share * grid[0] * grid[1])
+    assert rows <= grid[0] and columns <= grid[1] and (share < 1 or (rows, columns) == grid)
 
 
 def test_a_camera_that_stands_still_leaves_its_work_to_the_other_views():
-    shares = budget.allot(*pan([0] * 13 + [8, 16, 24]), 0.375)
+    shares = budget.allot(*pan([0] * 13 + [8, 16, 24]), 0.375, GROUPED)
     assert sorted(shares[:13]) == [0] * 12 + [7 / 8]
     assert shares[13:] == [7 / 8] * 3
 
@@ -75,9 +90,9 @@ def files(tmp_path):
 
 def test_a_repeated_view_is_encoded_once_and_keeps_its_tokens(tiny_encoder, files):
     encoder = Encoder(tiny_encoder.backbone, report=Tally())
-    tokens = encoder(files[1:3], encoder_retention=0.9).tokens
-    assert encoder.report["frames_encoded"] == 1
-    assert tokens.shape == encoder(files[1:3]).tokens.shape
+    tokens = encoder(files[:4], encoder_retention=0.9).tokens
+    assert encoder.report["frames_encoded"] <= 3
+    assert tokens.shape == encoder(files[:4]).tokens.shape
 
 
 def test_the_tokens_do_not_depend_on_what_the_cache_held(tiny_encoder, files):
@@ -94,26 +109,22 @@ def test_the_tokens_do_not_depend_on_what_the_cache_held(tiny_encoder, files):
 def test_a_sliding_window_costs_less_than_a_third_of_a_cold_one():
     known, cold, slid = set(), 0, 0
     for start in range(24):
-        shares = budget.allot(*pan(range(3 * start, 3 * start + 48, 3)), 0.375)
+        shares = budget.allot(*pan(range(3 * start, 3 * start + 48, 3)), 0.375, GROUPED)
         parts = set(enumerate(shares, start))
-        cold += sum(map(budget.work, shares))
-        slid += sum(budget.work(share) for _, share in parts - known)
+        cold += sum(map(GROUPED.work, shares))
+        slid += sum(GROUPED.work(share) for _, share in parts - known)
         known |= parts
     assert slid < cold / 3
 
 
 @pytest.mark.parametrize("retention", [5e-324, 1e-300, 1e-9, 0.8, 1 - 1e-16])
-@pytest.mark.parametrize("frames", [1, 3])
+@pytest.mark.parametrize("frames", [1, 5])
 def test_any_budget_gives_every_token(tiny_encoder, files, retention, frames):
     tokens = tiny_encoder(files[:frames], encoder_retention=retention).tokens
     assert len(tokens) == 36 * frames and tokens.isfinite().all()
 
 
-def test_as_on_a_gpu_a_frame_is_encoded_whole_or_left_out(tiny_encoder, files):
-    encoder = Encoder(copy(tiny_encoder.backbone), report=Tally())
-    encoder.backbone.groups = False
-    options = Options(encoder_retention=0.375)
-    signals = encoder.signals(encoder.read(files), options)
-    assert signals.shares.unique().tolist() == [0, 1]
-    encoder(files)
-    assert encoder.report["frames_encoded"] == 5  # exact requests share those frames
+def test_a_small_scene_keeps_its_detail(tiny_encoder, files):
+    for count in 1, 3, 4:
+        exact, fast = (tiny_encoder(files[2:][:count], encoder_retention=r) for r in (1, 0.25))
+        assert torch.equal(exact.tokens, fast.tokens) == (count <= budget.SMALL_SCENE)

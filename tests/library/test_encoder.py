@@ -111,3 +111,15 @@ def test_equal_patches_are_grouped_first():
     x = torch.randn(1, 20, 16, generator=torch.Generator().manual_seed(0)).repeat_interleave(2, 1)
     groups = PatchGroups(x, 0.75)
     torch.testing.assert_close(groups.spread(groups.pool(x)), x)
+
+
+def test_scores_wait_until_a_merge_reads_them_and_then_free_their_room(tiny_encoder):
+    encoder, layout = Encoder(tiny_encoder.backbone), tiny_encoder.backbone.layout
+    scene = layout.scene([layout.prepare(picture(seed, (518, 56))) for seed in range(2)])
+    signals = encoder.signals(scene, Options())
+    waiting = encoder.pipeline.cache.nbytes
+    while encoder.pipeline.frames.score_one():
+        pass
+    assert encoder.pipeline.cache.nbytes < waiting
+    at_once = Encoder(tiny_encoder.backbone, 0).signals(scene, Options())
+    assert torch.equal(signals.score_2d, at_once.score_2d)

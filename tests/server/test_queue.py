@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import threading
 import time
 from copy import copy
 from dataclasses import replace
@@ -11,6 +12,7 @@ import pytest
 import torch
 
 from merge3d.encoder import Encoder
+from merge3d.layers.lanes import Aside
 from merge3d.options import Options
 from merge3d_server.encoding import wire
 from merge3d_server.encoding.queue import Queue
@@ -143,3 +145,55 @@ def test_tensors_cross_the_wire_whole(dtype):
     sent, file = (100 * torch.randn(5, 3)).to(dtype).T, io.BytesIO()
     wire.send(file, sent)
     torch.testing.assert_close(pickle.loads(file.getvalue()), sent, atol=0, rtol=0)
+
+
+def send_early(desk, number, seeds, frames, options=OPTIONS):
+    layout = desk.backbone.layout
+    scene = layout.scene([layout.prepare(picture(seed, (518, 56))) for seed in seeds])
+    desk.queue.add(wire.Early(number, scene, options, frames), time.perf_counter())
+
+
+@pytest.mark.parametrize("steps", [0, 3, 10**6])
+@pytest.mark.parametrize("budget", [1, 0.5])
+def test_frames_that_came_early_are_neither_sent_nor_encoded_again(tiny_encoder, steps, budget):
+    desk, options = Desk(tiny_encoder.backbone, cache_bytes=0), Options(encoder_retention=budget)
+    for seeds in [0], [1, 2]:
+        send_early(desk, 0, seeds, 5, options)
+        done = count()
+        desk.run(until=lambda done=done: next(done) >= steps)
+    if steps > 3 and budget == 1:
+        assert desk.tally["frames_encoded"] == 3
+    layout = desk.backbone.layout
+    scene = layout.scene([layout.prepare(picture(seed, (518, 56))) for seed in range(5)])
+    desk.jobs.append(wire.Job(0, scene, options))
+    light = replace(scene, views=(*[torch.empty(0)] * 3, *scene.views[3:]))
+    desk.queue.add(wire.Job(0, light, options), time.perf_counter())
+    desk.run()
+    assert list(desk.done) == [0] and desk.tally["frames_encoded"] <= 5
+    assert not desk.tally["frame_cache_hits"]
+    desk.assert_each_equals_its_lone_run()
+
+
+def test_early_frames_go_when_their_request_does(desk):
+    send_early(desk, 7, [0, 1], 8)
+    desk.queue.step()
+    desk.queue.remove(7)
+    assert not desk.queue and not desk.queue._early
+
+
+def test_as_on_a_gpu_the_next_scene_is_encoded_during_a_merge(desk, monkeypatch):
+    encoder, second_is_encoded = desk.queue._encoder, threading.Event()
+    desk.queue._aside, merge = Aside(torch.device("cpu")), encoder.merge
+
+    def slow_merge(*given):
+        assert second_is_encoded.wait(60)
+        return merge(*given)
+
+    monkeypatch.setattr(encoder, "merge", slow_merge)
+    desk.add([0])
+    desk.add([1])
+    desk.run(until=lambda: desk.tally["scenes_encoded"] == 2)
+    assert not desk.done
+    second_is_encoded.set()
+    desk.run()
+    assert list(desk.done) == [0, 1]

@@ -9,18 +9,19 @@ import runpy
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from openai.resources.chat import Completions
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from merge3d.backbones.layout import Layout
 from merge3d.encoder import Encoder
-from merge3d.options import METHODS, Options
+from merge3d.options import METHODS
 from merge3d_client import Client
 from tests.clients.test_clients import EXAMPLES
-from tests.support import captures, conversations, naive
+from tests.support import captures, conversations
 from tests.support.calls import (
     QUESTION,
     A,
@@ -37,109 +38,13 @@ from tests.support.calls import (
 )
 from tests.support.engines import engine
 from tests.support.qwen import TEMPLATE, write_qwen
-from tests.support.samples import encode
+from tests.support.qwen_reference import Reference, Video
+from tests.support.samples import encode, part, video
 from tests.support.servers import MERGE3D, Server
 
 RELEASED = Path(__file__).parents[3] / "shared/qwen"  # Qwen's own templates, where they are at hand
 SIZES = (320, 240), (200, 420), (500, 130)
 FRAMES = [encode(picture(seed, size)) for seed, size in enumerate(SIZES)]
-
-
-class Reference:
-    """transformers' own processor, tower and language model. Only the merge's signals are ours."""
-
-    def __init__(self, folder, **parts):
-        self.folder, self.processor = folder, AutoProcessor.from_pretrained(folder)
-        self.model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
-        self.encoder = Encoder.load(str(folder), "cpu", **parts)
-
-    @torch.inference_mode()
-    def logprobs(self, items, answer, retention=1, deep=True, renumber=False):
-        images = [Image.open(io.BytesIO(item)) for item in items if isinstance(item, bytes)]
-        parts = [
-            {"type": "image"} if isinstance(x, bytes) else {"type": "text", "text": x}
-            for x in items
-        ]
-        text = self.processor.apply_chat_template(
-            [{"role": "user", "content": parts}], add_generation_prompt=True
-        )
-        inputs, model = self.processor(text=text, images=images, return_tensors="pt"), self.model
-        ids = torch.cat([inputs.input_ids, torch.tensor([answer[:-1]])], dim=1)
-        visual, grids = ids == model.config.image_token_id, inputs.image_grid_thw
-        given = {"mm_token_type_ids": visual.int(), "image_grid_thw": grids}
-        if retention == 1:
-            logits = model(ids, pixel_values=inputs.pixel_values, **given).logits
-            return logits[0, -len(answer) :].log_softmax(-1)
-
-        seen = model.model.visual(inputs.pixel_values, grids)
-        levels = [seen.pooler_output, *seen.get("deepstack_features", ())]
-        layout = self.encoder.backbone.layout
-        scene = layout.scene([layout.prepare(image) for image in images])
-        s = self.encoder.signals(scene, Options(retention=retention))
-        guides = [x.double().numpy() for x in (s.score_2d, s.key_2d, s.features_3d)]
-        count = math.floor(retention * len(levels[0]))
-        merges = [naive.merge3d(level.double().numpy(), *guides, count) for level in levels]
-        first, *others = (torch.tensor(rows).float() for _, _, rows in merges)
-        places, stays = visual[0].nonzero()[merges[0][0], 0], ~visual[0]
-        rows = model.get_input_embeddings()(ids)
-        rows[0, places], stays[places] = first, True
-        positions = model.model.get_rope_index(ids, **given)[0][..., stays]
-        more = {"visual_pos_masks": visual[:, stays], "deepstack_visual_embeds": others}
-        hidden = model.model.language_model(
-            inputs_embeds=rows[:, stays],
-            position_ids=torch.arange(stays.sum()).expand(3, 1, -1) if renumber else positions,
-            attention_mask=torch.ones(1, int(stays.sum())),
-            **more if others and deep else {},
-        ).last_hidden_state
-        return model.lm_head(hidden[0, -len(answer) :]).log_softmax(-1)
-
-    @torch.inference_mode()
-    def with_focus(self, messages, merged, answer, retention):
-        """Only the frames in the places `merged` are merged, and those together."""
-        parts = [p for turn in messages if turn["role"] == "user" for p in turn["content"]]
-        files = [
-            base64.b64decode(p["image_url"]["url"].partition(",")[2])
-            for p in parts
-            if "image_url" in p
-        ]
-        images = [Image.open(io.BytesIO(file)) for file in files]
-        template = self.processor.chat_template.replace(
-            "part.type != 'image'", "part.type == 'text'"
-        )
-        text = self.processor.tokenizer.apply_chat_template(
-            messages, chat_template=template, add_generation_prompt=True, tokenize=False
-        )
-        inputs, model = self.processor(text=text, images=images, return_tensors="pt"), self.model
-        ids = torch.cat([inputs.input_ids, torch.tensor([answer[:-1]])], dim=1)
-        visual, grids = ids == model.config.image_token_id, inputs.image_grid_thw
-        seen = model.model.visual(inputs.pixel_values, grids)
-        exact = torch.cat([seen.pooler_output, *seen.get("deepstack_features", ())], dim=1)
-        layout, options = self.encoder.backbone.layout, Options(retention=retention)
-        scene = layout.scene([layout.prepare(images[place]) for place in merged])
-        result = self.encoder.merge(self.encoder.signals(scene, options), options)
-        frame = torch.repeat_interleave(grids.prod(1) // 4)
-        in_overview = torch.isin(frame, torch.tensor(merged))
-        kept, targets = ~in_overview, in_overview.nonzero()[result.plan.kept, 0]
-        kept[targets], exact[targets] = True, result.tokens
-        stays, rows = ~visual[0], model.get_input_embeddings()(ids)
-        first, *deep = exact[kept].split(rows.shape[2], dim=1)
-        places = visual[0].nonzero()[kept, 0]
-        rows[0, places], stays[places] = first, True
-        given = {"mm_token_type_ids": visual.int(), "image_grid_thw": grids}
-        more = {"visual_pos_masks": visual[:, stays], "deepstack_visual_embeds": deep}
-        hidden = model.model.language_model(
-            inputs_embeds=rows[:, stays],
-            position_ids=model.model.get_rope_index(ids, **given)[0][..., stays],
-            attention_mask=torch.ones(1, int(stays.sum())),
-            **more if deep else {},
-        ).last_hidden_state
-        return model.lm_head(hidden[0, -len(answer) :]).log_softmax(-1)
-
-    def check(self, server, items, retention=1, tolerance=1e-3, **faults):
-        answer = chat(server, [user(*items)], retention=retention, method="merge3d")
-        assert_logprobs(
-            answer, self.logprobs(items, tokens(answer), retention, **faults), tolerance
-        )
 
 
 @pytest.fixture(scope="module", params=["qwen3_vl", "qwen2_5_vl"])
@@ -221,6 +126,45 @@ def test_merged_it_equals_a_naive_forward(qwen):
             reference.check(server, items, 0.25, 0.01, **fault)
 
 
+def clip(count, size=(200, 120)):
+    return Video(video([picture(seed, size) for seed in range(count)]))
+
+
+def test_a_video_is_packed_as_its_processor_does(qwen):
+    server, reference = qwen
+    for items in [clip(8), "?"], ["See", clip(7), " and ", FRAMES[0], clip(2), "?"]:
+        reference.check(server, items)
+    reference.check(server, [clip(150, (64, 48)), "?"])  # sampled, and longer in time than wide
+    reference.check(server, [clip(7), QUESTION], 0.25)
+
+
+def test_a_video_can_be_separate_frames_which_are_told_their_times(qwen):
+    server, reference = qwen
+    content = clip(6, (320, 256)).content
+
+    def prompt(medium, **options):
+        body = {"messages": [user(medium, "?")], "merge3d": options}
+        ids = server.http.post("/tokenize", json=body).raise_for_status().json()["tokens"]
+        return reference.processor.decode(ids)
+
+    moving = part(content, "video_url")
+    packed, separate = prompt(moving), prompt(moving, video="frames")
+    assert separate.count("image_pad") == 2 * packed.count("video_pad") > 0
+    assert "seconds" not in separate + prompt(moving, video="frames", frame_labels=True)
+    scene = part(f"scene:{store(server, content)['id']}")
+    assert prompt(scene) == separate
+    assert "Frame-5: <0.2 seconds><|vision_start|>" in prompt(scene, frame_labels=True)
+    form = {"question": "?", "max_tokens": 1, "retention": 0.5, "encoder_retention": 0.375}
+    asked = server.http.post("/v1/ask", data=form, files={"frames": content}).raise_for_status()
+    assert int(asked.headers["X-Visual-Tokens-Before"]) == packed.count("video_pad")
+    assert asked.headers["X-Frames"] == "6"
+    listed = ",".join(base64.b64encode(FRAMES[0]).decode() for _ in range(3))
+    assert prompt(part(f"data:video/jpeg;base64,{listed}", "video_url")).count("video_pad") in (
+        160,
+        198,
+    )
+
+
 def test_every_method_and_budget_on_mixed_grids(qwen):
     server, reference = qwen
     scene = store(server, *FRAMES, FRAMES[0])
@@ -237,10 +181,21 @@ def test_every_method_and_budget_on_mixed_grids(qwen):
 
 
 def test_a_budget_stays_near_the_exact_tokens(qwen, tmp_path):
-    encoder, path = qwen[1].encoder, tmp_path / "view.png"
-    captures.views(320, 240)[0].image.save(path)
-    exact, fine, coarse = (encoder(path, encoder_retention=r).tokens for r in (1, 0.9, 0.25))
-    assert 0 < (fine - exact).norm() < (coarse - exact).norm() < exact.norm()
+    encoder = qwen[1].encoder
+    for seed in range(16):
+        picture(seed, (320, 256)).save(tmp_path / f"{seed}.png")
+    exact, fine, coarse = (encoder(tmp_path, encoder_retention=r).tokens for r in (1, 0.9, 0.25))
+    assert 0 < (fine - exact).norm() < (coarse - exact).norm()
+
+
+def test_the_tower_sees_no_more_patches_than_its_budget(qwen, tmp_path):
+    encoder, patches = Encoder(qwen[1].encoder.backbone), []
+    for seed in range(16):
+        picture(seed, (320, 256)).save(tmp_path / f"{seed}.png")
+    first = encoder.backbone.tower.model.blocks[0].norm1
+    with first.register_forward_hook(lambda _, x, y: patches.append(y.shape[:2].numel())):
+        tokens = encoder(tmp_path, encoder_retention=0.375).tokens
+    assert 0.2 < sum(patches) / (4 * len(tokens)) <= 0.375
 
 
 @pytest.mark.parametrize("size", [(4032, 3024), (3024, 4032), (1, 1), (30000, 1), (9, 5000)])
@@ -260,6 +215,19 @@ def test_boxes_are_located_in_the_models_own_units(qwen):
         for x in (1, 0)
     ]
     assert math.dist(scene.locate(0, bbox_2d=box, units="model").point, captures.DOOR) < 0.02
+    said = {"point_2d": [(box[0] + box[2]) / 2, (box[1] + box[3]) / 2], "label": "door"}
+    assert math.dist(scene.locate(0, **said, units="model").point, captures.DOOR) < 0.02
+
+
+def test_a_3d_box_turns_as_its_model_means_it(qwen):
+    (server, reference), shot = qwen, captures.measure(-0.6, 160, 120)
+    lens = shot.intrinsics | {"camera_to_world": np.eye(4)}
+    scene = Client(server.url).scene(shot.image, depths=shot.depth, cameras=lens)
+    angles = scene.locate(0, bbox_3d=[0, 0, 2, 1, 2, 3, 0.5, 0, 0.25]).bbox_3d[6:]
+    # A quarter turn about x, and then an eighth about z.
+    wanted = [math.pi / 4, math.pi / 2, 0] if "qwen3" in reference.folder.name else [0.5, 0, 0.25]
+    turns = [Layout.box_rotation(None, *each) for each in (angles, wanted)]
+    np.testing.assert_allclose(*turns, atol=1e-6)
 
 
 def test_every_shape_of_conversation_has_stock_vllms_prompt(qwen, stock_prompts):

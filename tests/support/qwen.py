@@ -27,7 +27,8 @@ TEMPLATE = """
   {%- if turn.content is string %}{{ turn.content }}
   {%- else %}
     {%- for part in turn.content %}
-      {%- if part.type != 'image' %}{{ part.text }}
+      {%- if part.type == 'video' %}<|vision_start|><|video_pad|><|vision_end|>
+      {%- elif part.type != 'image' %}{{ part.text }}
       {%- elif frames %}<|vision_start|><|image_pad|><|vision_end|>{% endif %}
     {%- endfor %}
   {%- endif %}
@@ -67,17 +68,30 @@ TEMPLATE = """
 
 
 def config_of(kind: str) -> Any:
-    """`kind` is qwen2_5_vl, qwen3_vl or qwen3_vl_moe at a tiny size, or a size of Qwen3-VL."""
+    """`kind` is a model type, at a tiny size. Or it is one of Qwen3-VL's `SIZES`, or empty."""
     text: dict[str, Any] = _TEXT | {"max_position_embeddings": 262144, "initializer_range": 0.15}
     tower: dict[str, Any] = _TOWER | {"depth": 5, "initializer_range": 0.15}
     rope = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [6, 5, 5]}
     if kind == "qwen2_5_vl":
         tower |= {"fullatt_block_indexes": [1, 4]}
         text |= {"bos_token_id": None, "eos_token_id": None}
+    elif kind.startswith("qwen3_5"):
+        rope |= {
+            "mrope_interleaved": True,
+            "mrope_section": [3, 3, 2],
+            "partial_rotary_factor": 0.5,
+        }
+        text |= {"head_dim": 32, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+        text |= {"linear_key_head_dim": 32, "linear_value_head_dim": 64}
     else:
         text, rope = text | {"head_dim": 32}, rope | {"mrope_interleaved": True}
         tower |= {"deepstack_visual_indexes": [1, 2, 3]}
-    if kind == "qwen3_vl_moe":
+    if kind == "empty":  # what is left is the host's work
+        text |= {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
+        tower |= {"depth": 1, "num_heads": 1, "deepstack_visual_indexes": [0]}
+    if kind == "qwen3_5_moe":
+        text["shared_expert_intermediate_size"] = 96
+    if kind.endswith("moe"):
         text |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
     if kind in SIZES:
         language, vision, deep = SIZES[kind]
@@ -89,7 +103,7 @@ def config_of(kind: str) -> Any:
         text["initializer_range"] = tower["initializer_range"] = 0.02
         rope["mrope_section"] = [24, 20, 20]
     return AutoConfig.for_model(
-        "qwen3_vl" if kind in SIZES else kind,
+        "qwen3_vl" if kind in (*SIZES, "empty") else kind,
         text_config=text | {"rope_parameters": rope},
         vision_config=tower,
         tie_word_embeddings=kind in ("qwen3_vl", "2B"),
@@ -97,7 +111,7 @@ def config_of(kind: str) -> Any:
     )
 
 
-def write_qwen(folder: Path, kind: str) -> Path:
+def write_qwen(folder: Path, kind: str, template: str = TEMPLATE) -> Path:
     torch.manual_seed(0)
     config, dtype = config_of(kind), torch.bfloat16 if kind in SIZES else torch.float32
     with torch.device("meta" if kind in SIZES else "cpu"):
@@ -117,6 +131,10 @@ def write_qwen(folder: Path, kind: str) -> Path:
             )  # so that no bias or gain can be lost unseen
     model.save_pretrained(folder)
     write_tokenizer(folder, _IDS["bos_token_id"])
+    if "<think>" in template:  # they take the places of two others
+        for file in folder.glob("tokenizer*.json"):
+            text = file.read_text().replace("<|fim_prefix|>", "<think>")
+            file.write_text(text.replace("<|fim_middle|>", "</think>"))
     patch = config.vision_config.patch_size
     processor: dict[str, Any] = {"patch_size": patch, "temporal_patch_size": 2, "merge_size": 2}
     if kind == "qwen2_5_vl":
@@ -126,8 +144,12 @@ def write_qwen(folder: Path, kind: str) -> Path:
         processor |= {"size": {"shortest_edge": 65536, "longest_edge": 16777216}}
         processor |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
         processor |= {"processor_class": "Qwen3VLProcessor"}
+    if kind != "qwen2_5_vl":  # whose one file serves for videos too
+        moving = processor | {"size": {"shortest_edge": 4096, "longest_edge": 25165824}}
+        moving["video_processor_type"] = "Qwen3VLVideoProcessor"
+        (folder / "video_preprocessor_config.json").write_text(json.dumps(moving))
     processor["image_processor_type"] = "Qwen2VLImageProcessorFast"
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))
     if kind != "qwen2_5_vl":  # whose template, like the tokenizer's here, knows no tools
-        (folder / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+        (folder / "chat_template.json").write_text(json.dumps({"chat_template": template}))
     return folder

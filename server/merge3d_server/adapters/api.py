@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from uuid import uuid4
 
 import torch
 from vllm import __version__ as vllm_version
@@ -38,7 +39,7 @@ from vllm.renderers.hf import (
     safe_apply_chat_template,
 )
 from vllm.renderers.inputs.preprocess import parse_dec_only_prompt
-from vllm.sampling_params import StructuredOutputsParams
+from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.async_utils import make_async
 from vllm.utils.cpu_resource_utils import get_cgroup_memory_limit
@@ -88,13 +89,27 @@ class EngineRequest:
         self.input = self._text
         return self._text["prompt_token_ids"]
 
+    async def has_room(self, messages: list[Any], tokens: int) -> bool:
+        """Whether these messages could take so many more tokens. Raises what `check` would."""
+        length = len(await self.tokenize(messages)) + tokens
+        await self.check(shift=0)
+        return length + (self._asked_tokens()[1] or 1) <= self._model.max_model_len
+
     def fill(self, prompt: Prompt, segments: list[Segment]) -> None:
         """This prompt takes the place of the tokenized one."""
-        typed = [replace(each, rows=each.rows.to(self._model.dtype)) for each in segments]
-        self.input = self._text | engine_input(prompt.ids.tolist(), typed)
-        self.input["arrival_time"] = self._arrival
+        self.input = self._input_of(prompt.ids.tolist(), segments)
         truncation = self._request.build_tok_params(self._model)
         self._engine.renderer._truncate_expanded_prompt(self.input, truncation)
+
+    async def read_prefix(self, ids: list[int], segments: list[Segment]) -> None:
+        """Have the engine read the start of the prompt as a prompt of its own."""
+        once, name = SamplingParams(max_tokens=1, detokenize=False), f"prefix-{uuid4().hex}"
+        async for _ in self._engine.generate(self._input_of(ids, segments), once, name):
+            pass
+
+    def _input_of(self, ids: list[int], segments: list[Segment]) -> dict[str, Any]:
+        typed = [replace(each, rows=each.rows.to(self._model.dtype)) for each in segments]
+        return self._text | engine_input(ids, typed) | {"arrival_time": self._arrival}
 
     def limit_to(self, answers: list[str]) -> None:
         """The model may give only one of these, unless the client has shaped the answer itself."""
@@ -114,11 +129,7 @@ class EngineRequest:
                 f"the prompt is too long: it spans {length + shift} positions and the model has "
                 f"{limit}. Merging does not shorten that span: send fewer frames or less text"
             )
-        if isinstance(request, ResponsesRequest):
-            field, asked = "max_output_tokens", request.max_output_tokens
-        else:
-            field, asked = "max_completion_tokens", request.max_completion_tokens
-            asked = request.max_tokens if asked is None else asked
+        field, asked = self._asked_tokens()
         defaults, cap = self._chat.default_sampling_params, self._chat.override_max_tokens
         self._engine.input_processor._validate_prompt_len(length, "decoder")
         tokens = get_max_tokens(self._model.max_model_len, asked, length, defaults, cap)
@@ -133,6 +144,14 @@ class EngineRequest:
             sampling = request.to_sampling_params(tokens, defaults)
             tasks = await self._engine.get_supported_tasks()
             self._engine.input_processor.process_inputs("check", self.input, sampling, tasks)
+
+    def _asked_tokens(self) -> tuple[str, int | None]:
+        """The field that limits the answer's length, and its value."""
+        request = self._request
+        if isinstance(request, ResponsesRequest):
+            return "max_output_tokens", request.max_output_tokens
+        asked = request.max_completion_tokens
+        return "max_completion_tokens", request.max_tokens if asked is None else asked
 
 
 Writer = Callable[[list[Any], EngineRequest], Awaitable[None]]

@@ -15,7 +15,7 @@ from vllm.tokenizers.registry import TokenizerRegistry
 from vllm.v1.request import Request
 
 from merge3d.prompt import Segment
-from merge3d_server import ARCHITECTURE, MODE
+from merge3d_server import MODE
 
 # Each is imported at its first use: importing the CPU's worker would patch a GPU's process.
 BORROWED = {
@@ -25,7 +25,14 @@ BORROWED = {
     "vllm.model_executor.layers.activation": ["SiluAndMul"],
     "vllm.model_executor.layers.attention": ["Attention"],
     "vllm.model_executor.layers.layernorm": ["RMSNorm"],
-    "vllm.model_executor.models.interfaces": ["SupportsMRoPE", "SupportsMultiModal", "SupportsPP"],
+    "vllm.model_executor.layers.mamba.mamba_utils": ["is_conv_state_dim_first"],
+    "vllm.model_executor.models.interfaces": [
+        "HasInnerState",
+        "IsHybrid",
+        "SupportsMRoPE",
+        "SupportsMultiModal",
+        "SupportsPP",
+    ],
     "vllm.model_executor.models.utils": [
         "WeightsMapper",
         "_merge_multimodal_embeddings",
@@ -51,9 +58,10 @@ def model_class(file: str, name: str) -> Any:
     return getattr(import_module(f"vllm.model_executor.models.{file}"), name)
 
 
-def register_model(model: str, config: type, renderer: tuple[str, str]) -> None:
-    ModelRegistry.register_model(ARCHITECTURE, model)
-    MODELS_CONFIG_MAP[ARCHITECTURE] = config
+def register_model(models: dict[str, str], config: type, renderer: tuple[str, str]) -> None:
+    for architecture, model in models.items():
+        ModelRegistry.register_model(architecture, model)
+        MODELS_CONFIG_MAP[architecture] = config
     RENDERER_REGISTRY.register(MODE, *renderer)
     TokenizerRegistry.register(MODE, "vllm.tokenizers.hf", "CachedHfTokenizer")
 

@@ -17,7 +17,7 @@ Number = Annotated[float, Field(strict=True, gt=-1e9, lt=1e9)]
 
 
 class Target(BaseModel):
-    """One of `pixel`, `bbox_2d` and `bbox_3d`."""
+    """One of `pixel`, `point_2d`, `bbox_2d` and `bbox_3d`."""
 
     model_config = ConfigDict(
         extra="forbid", json_schema_extra={"examples": [{"frame": 0, "pixel": [20, 10]}]}
@@ -25,9 +25,13 @@ class Target(BaseModel):
 
     frame: int = Field(strict=True, description="An index in the scene.")
     pixel: tuple[Number, Number] | None = None
+    point_2d: tuple[Number, Number] | None = Field(default=None, description="Qwen's for `pixel`.")
+    label: str | None = Field(default=None, description="Ignored, so a model's answer can be sent.")
     bbox_2d: tuple[Number, Number, Number, Number] | None = None
     bbox_3d: list[Number] | None = Field(
-        default=None, max_length=9, description="Centre, size and angles, in that frame's camera."
+        default=None,
+        max_length=9,
+        description="Centre, size and the model's angles, in that frame's camera.",
     )
     units: Literal["pixels", "model", "shares"] = Field(
         default="pixels",
@@ -47,9 +51,9 @@ class Location(BaseModel):
 @router.post("/{scene_id}/locate", response_model_exclude_none=True)
 def locate(scene_id: SceneId, target: Target, app: App) -> Location:
     """Where a pixel or a box lies in the world, by the frame's depth and pose."""
-    flat = target.pixel or target.bbox_2d
-    if [target.pixel, target.bbox_2d, target.bbox_3d].count(None) != 2:
-        raise InputError("send one of pixel, bbox_2d and bbox_3d")
+    flat = target.pixel or target.point_2d or target.bbox_2d
+    if [target.pixel, target.point_2d, target.bbox_2d, target.bbox_3d].count(None) != 3:
+        raise InputError("send one of pixel, bbox_2d and bbox_3d, or point_2d for pixel")
     archive = app.store.get(scene_id)
     frame = stored_frames(archive, [target.frame], 400)[target.frame]
     try:
@@ -57,12 +61,13 @@ def locate(scene_id: SceneId, target: Target, app: App) -> Location:
         if not flat:
             if len(box := target.bbox_3d or []) not in (6, 9):
                 raise InputError("bbox_3d must have 9 numbers, or 6 with no angles")
-            return Location(**locate_box_3d(depth, box))
+            rotation = app.layout.box_rotation(*box[6:] or (0, 0, 0))
+            return Location(**locate_box_3d(depth, box, rotation))
         values = np.reshape(flat, (-1, 2))
         if target.units != "pixels":
             whole = app.layout.box_units(frame.size) if target.units == "model" else 1
             values = np.stack(depth.pixels(*(values / whole).T), axis=1)
-        if target.pixel:
+        if not target.bbox_2d:
             return Location(**locate_pixel(depth, [*values.flat]))
         return Location(**locate_box(depth, [*values.flat], archive.up()))
     except InputError as error:

@@ -43,6 +43,7 @@ class EncoderHandle:
         self.setup, self._report, self._died = setup, report, died
         self.ready = Future[wire.Ready]()
         self.jobs: dict[int, tuple[wire.Job | wire.IndexJob, Future[Any]]] = {}
+        self.coming: dict[int, int] = {}  # the frames of each job that has a head start
         self.seen = LRUCache[tuple[str, float], bool](REMEMBERED_FRAMES)
         self.cache_bytes = 0.0
         self._error: EncoderError | None = None
@@ -61,7 +62,7 @@ class EncoderHandle:
             )
             self._from, self._to = ours.makefile("rb"), ours.makefile("wb")
         self._sender = ThreadPoolExecutor(1)
-        self._send(setup)
+        self.send(setup)
         threading.Thread(target=self._listen, daemon=True).start()
         threading.Thread(target=self._end_if_hung, daemon=True).start()
 
@@ -75,7 +76,7 @@ class EncoderHandle:
         def forget(future: Future[Any]) -> None:
             del self.jobs[job.number]
             if future.cancelled():
-                self._send(wire.Cancel(job.number))
+                self.send(wire.Cancel(job.number))
 
         future = Future[Any]()
         self.jobs[job.number] = job, future
@@ -85,7 +86,7 @@ class EncoderHandle:
             _settle(future.set_exception, self._error)
         return future
 
-    def _send(self, message: object) -> None:
+    def send(self, message: object) -> None:
         self._sender.submit(wire.send, self._to, message)  # `_listen` notices a broken link
 
     def _send_job(self, number: int) -> None:

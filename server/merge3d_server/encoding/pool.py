@@ -8,6 +8,7 @@ from itertools import count
 
 from torch import Tensor
 
+from merge3d.backbones.layout import Layout
 from merge3d.cache import ByteCache
 from merge3d.encoder import Merged
 from merge3d.index.model import Inputs
@@ -15,6 +16,7 @@ from merge3d.meter import Report
 from merge3d.options import TUNED, Options
 from merge3d.scene import Scene
 from merge3d_server.encoding.handle import EncoderHandle
+from merge3d_server.encoding.head_start import HeadStart
 from merge3d_server.encoding.wire import IndexJob, Job, Setup
 
 MAX_FAILED_STARTS = 5  # in a row, on one device
@@ -43,17 +45,25 @@ class Pool:
     def cache_bytes(self) -> float:
         return self._merged.nbytes + sum(handle.cache_bytes for handle in self.handles)
 
-    async def merge(self, scene: Scene, options: Options) -> Merged:
+    async def merge(self, scene: Scene, options: Options, start: HeadStart | None = None) -> Merged:
         """Cancelling the task stops the work, unless another request shares it."""
         key = merge_key(scene, options)
         if merged := self._merged.get(key):
             self._abandon(scene)
             return merged
-        future = self._submit(Job(next(self._numbers), scene, options))
+        if start and start.handle in self.handles:
+            future = self._submit(Job(start.number, start.remainder(scene), options), start.handle)
+        else:
+            future = self._submit(Job(next(self._numbers), scene, options))
         self._abandon(scene)  # only now, so that this job takes over a half-done encoding
         merged = await asyncio.wrap_future(future)
         self._merged.put(key, merged, merged.nbytes)
         return merged
+
+    def head_start(self, frames: int, layout: Layout, options: Options) -> HeadStart:
+        """For a scene of so many frames, which are all new."""
+        handle = min(self.handles, key=lambda each: (not each.ready.done(), _load(each)))
+        return HeadStart(next(self._numbers), handle, frames, layout, options)
 
     def prepare(self, scene: Scene, options: Options) -> Future[Merged]:
         """Encode a scene that will probably be asked about, behind all other work."""
@@ -79,8 +89,8 @@ class Pool:
         for handle in self.handles:
             handle.process.kill()
 
-    def _submit(self, job: Job) -> Future[Merged]:
-        handle = self._choose(job)
+    def _submit(self, job: Job, handle: EncoderHandle | None = None) -> Future[Merged]:
+        handle = handle or self._choose(job)
         handle.seen.update(dict.fromkeys(_frames(job), True))
         return handle.submit(job)
 
@@ -90,8 +100,7 @@ class Pool:
 
         def cost(handle: EncoderHandle) -> tuple[int, bool, int]:
             seen = sum(frame in handle.seen for frame in frames)
-            load = sum(len(other.scene.views) for other, _ in handle.scene_jobs())
-            return -seen * (2 * seen >= len(frames)), not handle.ready.done(), load
+            return -seen * (2 * seen >= len(frames)), not handle.ready.done(), _load(handle)
 
         return min(self.handles, key=cost)
 
@@ -108,6 +117,11 @@ class Pool:
             self.handles[slot] = EncoderHandle(dead.setup, self._report, self._restart, first=False)
         except OSError:  # no memory for a process
             self.close()
+
+
+def _load(handle: EncoderHandle) -> int:
+    coming = sum(list(handle.coming.values()))
+    return coming + sum(len(job.scene.views) for job, _ in handle.scene_jobs())
 
 
 def _frames(job: Job) -> list[tuple[str, float]]:

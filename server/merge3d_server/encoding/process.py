@@ -9,7 +9,6 @@ import sys
 import threading
 import time
 import traceback
-from functools import partial
 from queue import Empty, SimpleQueue
 from typing import IO, Any
 
@@ -21,6 +20,8 @@ from merge3d.backbones.backbone import Backbone
 from merge3d.encoder import Encoder, Merged
 from merge3d.index.model import Embedder
 from merge3d.index.objects.detector import Detector
+from merge3d.layers.graphs import FAST_GPU, GRAPH_BYTES, CudaRecorder
+from merge3d.layers.lanes import Aside
 from merge3d.layers.steps import finish
 from merge3d.layers.weights import Weights, read_checkpoint
 from merge3d.warmup import gpu_bytes, warm_up
@@ -36,13 +37,18 @@ SPARE_BYTES = 2**26  # a process that cannot get this much after a fault starts 
 def main(link: socket.socket, loans: socket.socket) -> None:
     inbox = SimpleQueue[tuple[Any, float]]()
     threading.Thread(target=_listen, args=(link.makefile("rb"), inbox), daemon=True).start()
-    send = partial(wire.send, link.makefile("wb"))
+    outbox, sending = link.makefile("wb"), threading.Lock()
+
+    def send(message: object) -> None:
+        with sending:
+            wire.send(outbox, message)
 
     setup: wire.Setup = inbox.get()[0]
     setproctitle(f"Merge3D::Encoder {setup.device}")
     torch.set_num_threads(min(setup.threads, torch.get_num_threads()))
     if on_gpu := setup.device.type == "cuda":
         torch.cuda.set_device(setup.device)
+        torch.backends.cudnn.allow_tf32 = False  # float32 is chosen for its exactness
     weights = Weights(read_checkpoint(setup.model, **setup.hub), setup.device, setup.dtype)
     backbone = Backbone(family_of(setup.config), setup.config, weights, **setup.parts)
     backbone.batch = setup.batch
@@ -63,7 +69,11 @@ def main(link: socket.socket, loans: socket.socket) -> None:
     if on_gpu:
         torch.set_num_threads(1)  # what is left for the host is too small to share out
         needed = gpu_bytes(backbone, setup.max_frames) + setup.cache_bytes
-        share = needed / torch.cuda.mem_get_info()[1]
+        card_bytes = torch.cuda.mem_get_info()[1]
+        if setup.compiled and card_bytes >= FAST_GPU:
+            backbone.use_graphs(CudaRecorder)
+            needed += GRAPH_BYTES
+        share = needed / card_bytes
     send(wire.Ready(share))
 
     def report(name: str, amount: float) -> None:
@@ -79,7 +89,8 @@ def main(link: socket.socket, loans: socket.socket) -> None:
         send(wire.Done(result.number, Merged(rows, result.merged.plan)))
 
     encoder = Encoder(backbone, setup.cache_bytes, report, setup.merger)
-    lender, queue = Lender(loans), Queue(encoder, reply, embedders)
+    lender = Lender(loans)
+    queue = Queue(encoder, reply, embedders, Aside(setup.device) if on_gpu else None)
     last_sign = -math.inf
     while True:
         if time.monotonic() - last_sign > TICK_SECONDS:
@@ -91,6 +102,9 @@ def main(link: socket.socket, loans: socket.socket) -> None:
         try:
             message, arrival = inbox.get(timeout=TICK_SECONDS)
         except Empty:
+            with torch.inference_mode():
+                while inbox.empty() and encoder.pipeline.frames.score_one():
+                    send(wire.Alive())
             continue
         if isinstance(message, wire.Cancel):
             queue.remove(message.number)

@@ -46,6 +46,17 @@ class Job:
 
 
 @dataclass(frozen=True)
+class Early:
+    """Some frames of a `Job` that will follow with this number, and without their pixels."""
+
+    number: int
+    scene: Scene
+    options: Options
+    frames: int  # that the job will have
+    background = False
+
+
+@dataclass(frozen=True)
 class IndexJob:
     number: int
     inputs: Inputs
@@ -103,8 +114,14 @@ class _Pickler(pickle.Pickler):
         """A tensor's memory goes straight into the socket."""
         if type(value) is not Tensor or value.is_meta:  # a parameter comes back with its data
             return NotImplemented
+        if value.ndim == 3 and not value.is_contiguous():
+            return _frame, (value.permute(1, 2, 0).contiguous(),)
         return _tensor, (value.contiguous().view(torch.uint8).numpy(), value.dtype)
 
 
 def _tensor(content: np.ndarray, dtype: torch.dtype) -> Tensor:
-    return torch.from_numpy(content).view(dtype)
+    return torch.from_numpy(content).view(dtype) if content.size else torch.empty(0, dtype=dtype)
+
+
+def _frame(interleaved: Tensor) -> Tensor:
+    return interleaved.permute(2, 0, 1)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from merge3d_server import MODE
-from merge3d_server.adapters.engine import VerifyAndUpdateConfig
+from merge3d_server.adapters.engine import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
 
 
 class SceneConfig(VerifyAndUpdateConfig):
@@ -25,12 +25,21 @@ class SceneConfig(VerifyAndUpdateConfig):
         model, parallel = vllm_config.model_config, vllm_config.parallel_config
         media = model.multimodal_config
         speculation = vllm_config.speculative_config
+        if model.is_hybrid:
+            MODELS_CONFIG_MAP[model.hf_config.architectures[1]].verify_and_update_config(
+                vllm_config
+            )
         pixels = "the encoders must read every frame of a scene together"
         refusals = [
             (
                 speculation and speculation.method != "ngram",
                 "speculative decoding other than ngram",
                 "no other drafter is known to follow the merged tokens' positions",
+            ),
+            (
+                speculation and model.is_hybrid and vllm_config.device_config.device_type == "cpu",
+                "speculative decoding of Qwen3.5 on a CPU",
+                "its states would have to be rolled back",
             ),
             (parallel.use_ubatching, "micro-batching", "it is not known to keep the answers"),
             (model.enable_prompt_embeds, "--enable-prompt-embeds", "no route takes embeddings"),

@@ -8,6 +8,7 @@ import torch
 
 from merge3d_server import BLOCKTIME
 from merge3d_server.adapters.engine import CPUWorker, get_pp_group
+from merge3d_server.engine.cpu_linear_attention import use_float32_kernels
 from merge3d_server.engine.cpu_replay import Replay, use_fused_kernels
 
 
@@ -17,13 +18,16 @@ class CpuWorker(CPUWorker):
         super().load_model(**keywords)
         _stop_spinning()
         runner, config = self.model_runner, self.vllm_config
+        if self.model_config.is_hybrid and self.model_config.dtype == torch.float32:
+            use_float32_kernels(runner.model)
         if self.model_config.enforce_eager:
             torch.compiler.set_stance("force_eager")  # vLLM's sampler would need a C++ compiler
             use_fused_kernels(runner.model)
             # These act in Python, or choose their kernels anew, at every step.
             unrecordable = config.lora_config, config.kv_transfer_config, config.quant_config
             alone = self.parallel_config.world_size == 1
-            if alone and not (any(unrecordable) or self.model_config.is_moe):
+            is_plain = not (self.model_config.is_moe or self.model_config.is_hybrid)
+            if alone and is_plain and not any(unrecordable):
                 body = runner.model.language_model.model
                 body.forward = Replay(body.forward)
         if not get_pp_group().is_first_rank:

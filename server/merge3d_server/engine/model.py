@@ -72,15 +72,19 @@ class SceneModel(nn.Module, SupportsMultiModal, SupportsMRoPE, SupportsPP):
         self._deep = torch.zeros(count, most, text.hidden_size)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
+        has_turned_experts = bool(family_of(self.config).deep_language)
         lacking = set() if self._quantised else set(self._language_tensors())
 
         def language() -> Iterator[tuple[str, Tensor]]:
             for name, tensor in self.hf_to_vllm_mapper.apply(weights):
                 if name.startswith("language_model."):
                     lacking.discard(name := name.removeprefix("language_model."))
-                    # vLLM reads experts as the hub has them. transformers 5 saves them transposed.
+                    # vLLM reads Qwen3-VL's experts as the hub has them, and not as transformers 5
+                    # saves them.
                     axis = {"gate_up_proj": 1, "down_proj": 2}.get(name.partition("experts.")[2])
-                    turned = axis and tensor.shape[axis] != self._deep.shape[2]
+                    turned = (
+                        has_turned_experts and axis and tensor.shape[axis] != self._deep.shape[2]
+                    )
                     yield name, tensor.mT if turned else tensor
 
         loaded = self.language_model.load_weights(language())

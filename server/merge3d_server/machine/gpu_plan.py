@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from merge3d.backbones import family_of
 from merge3d.backbones.layout import Layout
+from merge3d.layers.graphs import FAST_GPU, GRAPH_BYTES
 from merge3d.warmup import CONTEXT_BYTES, PAUSED
 from merge3d_server.settings import MB
 
@@ -94,7 +95,8 @@ class Deployment:
     def card_bytes(self, plan: Sizes, card: Card, cards: Sequence[Card]) -> float:
         """How large this card has to be."""
         cache = plan.encoder_cache_mb * MB / max(1, sum(each.encoders for each in cards))
-        needed = card.encoders * (self.encoder_bytes(plan) + cache)
+        graphs = GRAPH_BYTES if card.nbytes >= FAST_GPU else 0
+        needed = card.encoders * (self.encoder_bytes(plan) + cache + graphs)
         if not card.engine:
             return needed * MARGIN
         own = LARGE_ENGINE_BYTES if card.nbytes >= LARGE_CARD else ENGINE_BYTES
@@ -164,6 +166,7 @@ def rows_bytes(config: Any, layout: Layout, frames: int, value_bytes: int) -> in
 
 
 def kv_values_per_token(config: Any) -> int:
+    """A recurrent layer counts as any other: its states, kept for many prompts, take that room."""
     text = config.get_text_config()
     return 2 * text.num_hidden_layers * text.num_key_value_heads * _head_width(text)
 

@@ -1,6 +1,7 @@
 """A request's URLs and uploads to the scene that the model sees, off the event loop."""
 
 import asyncio
+import io
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ from functools import partial
 from tempfile import SpooledTemporaryFile
 from typing import IO, TypeVar
 
-from merge3d.capture.loader import Loaded, Loader, Medium
+from merge3d.capture.loader import Announce, Loaded, Loader, Medium, SentClip
 from merge3d.capture.reader import Files
 from merge3d.capture.sent import SentFile
 from merge3d.errors import InputError
@@ -26,6 +27,12 @@ from merge3d_server.store import SceneStore
 
 T = TypeVar("T")
 STORED = "scene:"
+
+
+class _Spool(SpooledTemporaryFile[bytes]):
+    def fileno(self) -> int:
+        """Pillow asks for it if there is one, which would move a small file to the disk."""
+        raise io.UnsupportedOperation
 
 
 class MediaLoader:
@@ -50,6 +57,7 @@ class MediaLoader:
         options: Options,
         payloads: Payloads | None = None,
         questions: list[str] | None = None,
+        head_start: Announce | None = None,
     ) -> Loaded:
         """The URLs that a conversation lists, or the files of one upload.
 
@@ -61,12 +69,12 @@ class MediaLoader:
             urls = [each for each in media if isinstance(each, MediaUrl)]
             if not urls:
                 upload = [each for each in media if isinstance(each, SentFile)]
-                return self._loader.load([upload], options, False, cancelled, find)
+                return self._loader.load([upload], options, False, cancelled, find, head_start)
             most = self._settings.most_frames if options.keyframes else self._settings.max_frames
             check_frames(len(urls), most)
             with ExitStack() as stack:
                 fetched = self._fetch(urls, payloads, options, stack, cancelled)
-                return self._loader.load(fetched, options, True, cancelled, find)
+                return self._loader.load(fetched, options, True, cancelled, find, head_start)
 
         return await self.run(work)
 
@@ -93,7 +101,7 @@ class MediaLoader:
                         raise InputError(f"the media pass {self._settings.max_body_mb} MB")
                     if number == len(files):
                         check_frames(number + 1, self._settings.most_frames)
-                        spool = SpooledTemporaryFile(4 * MB)  # noqa: SIM115
+                        spool = _Spool(4 * MB)
                         files.append(SentFile(stack.enter_context(spool)))
                     files[-1].picture.write(chunk)
             except ValueError as error:
@@ -105,5 +113,5 @@ class MediaLoader:
                 files = evenly_spaced(
                     files, min(self._settings.video_frames, self._settings.max_frames)
                 )
-            media.append(files)
+            media.append(SentClip(files) if moving and len(files) > 1 else files)
         return media

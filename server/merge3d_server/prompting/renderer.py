@@ -17,10 +17,10 @@ from merge3d_server.adapters.api import (
 from merge3d_server.machine.encoders import start_encoders
 from merge3d_server.metrics import report
 from merge3d_server.prompting.tools import as_parts, spell_out
-from merge3d_server.prompting.turns import FRAME_PART, check_text
+from merge3d_server.prompting.turns import FRAME_PART, VIDEO_PART, check_text
 
 SLICE = 2**15  # characters. The tokenizer takes 200 times their size
-_IMAGE = {"type": "image"}
+_IMAGE, _VIDEO = {"type": "image"}, {"type": "video"}
 
 
 class SceneRenderer(HfRenderer):
@@ -37,9 +37,11 @@ class SceneRenderer(HfRenderer):
         if params.mm_processor_kwargs or params.media_io_kwargs:
             raise InputError("mm_processor_kwargs and media_io_kwargs have no effect: use merge3d")
         turns, _, _ = parse_chat_messages(messages, self.model_config, "openai")
+        video = _VIDEO if "video" in params.chat_template else _IMAGE  # either marks its place
         for turn in turns:
             if isinstance(turn["content"], list):
-                turn["content"] = [_IMAGE if p == FRAME_PART else p for p in turn["content"]]
+                parts = [_IMAGE if part == FRAME_PART else part for part in turn["content"]]
+                turn["content"] = [video if part == VIDEO_PART else part for part in parts]
         # Templates print these too, and a call's arguments have only now been unescaped.
         printed = [params.chat_template_kwargs, [turn.get("tool_calls") for turn in turns]]
         check_text(json.dumps(printed, ensure_ascii=False, default=str), self.control_tokens)
@@ -75,7 +77,8 @@ class SceneRenderer(HfRenderer):
 def _without_developer(turns: list[Any]) -> list[Any]:
     """vLLM's way, which is one system turn at the start, wherever that loses nothing."""
     turns = _convert_developer_to_system(turns)
-    if any(turn["role"] == "system" and _IMAGE in turn["content"] for turn in turns):
+    systems = [turn["content"] for turn in turns if turn["role"] == "system"]
+    if any(medium in content for content in systems for medium in (_IMAGE, _VIDEO)):
         return turns
     first, *others = _consolidate_system_messages(turns)
     return [first | {"content": as_parts(first["content"])}, *others]  # SmolVLM2 prints no string

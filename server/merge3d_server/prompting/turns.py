@@ -6,11 +6,13 @@ from itertools import count, islice
 from typing import Any, NamedTuple
 
 from merge3d.errors import InputError
+from merge3d.prompt import Marker
 from merge3d_server.prompting.urls import MediaUrl
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 # vLLM's parser hands on a part of this type as it is, where it would fetch an image's.
 FRAME_PART = {"type": "tool_reference", "name": "frame"}
+VIDEO_PART = {"type": "tool_reference", "name": "video"}
 _TEXT_FIELD = dict.fromkeys(("text", "input_text", "output_text"), "text")
 _TEXT_FIELD |= {"refusal": "refusal", "thinking": "thinking"}
 _URL_FIELD = {"image_url": "image_url", "input_image": "image_url", "video_url": "video_url"}
@@ -51,16 +53,19 @@ def asking_turns(turns: list[Turn]) -> list[int]:
 
 
 def write_messages(
-    turns: list[Turn], by_medium: Sequence[int], by_turn: Mapping[int, int], labelled: bool
+    turns: list[Turn],
+    by_medium: Sequence[int],
+    by_turn: Mapping[int, int],
+    markers: Sequence[Marker],
 ) -> tuple[list[Any], list[int]]:
-    """The turns with a `FRAME_PART` for each frame, and those frames' numbers in their order.
+    """The turns with a part for each marker, and those markers' numbers in their order.
 
-    The media's frames are numbered first. A turn's own follow its last medium, or else open it.
+    The media's markers are numbered first. A turn's own follow its last medium, or else open it.
     """
     media, overview, further = iter(by_medium), count(), count(sum(by_medium))
     messages, order = [], []
     for place, (fields, parts) in enumerate(turns):
-        items: list[str | int] = []  # texts, and frames' numbers
+        items: list[str | int] = []  # texts, and markers' numbers
         after_media = 0
         for part in parts:
             if part is None:
@@ -71,11 +76,11 @@ def write_messages(
         items[after_media:after_media] = islice(further, by_turn.get(place, 0))
         content = []
         for item in items:
-            if isinstance(item, str) or labelled:
-                text = item if isinstance(item, str) else f"Frame-{item}: "
+            text = item if isinstance(item, str) else markers[item].label
+            if isinstance(item, str) or text:
                 content.append({"type": "text", "text": text})
             if isinstance(item, int):
-                content.append(FRAME_PART)
+                content.append(VIDEO_PART if markers[item].clip else FRAME_PART)
                 order.append(item)
         messages.append(fields | {"content": content})
     return messages, order
