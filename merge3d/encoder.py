@@ -1,7 +1,7 @@
 """Frames to merged tokens."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -28,6 +28,7 @@ from merge3d.index.objects.measuring import Measurement, Measurer
 from merge3d.index.objects.questions import read_questions
 from merge3d.index.objects.thing import Thing
 from merge3d.index.search import Match
+from merge3d.layers.later import now
 from merge3d.layers.steps import finish
 from merge3d.layers.weights import Weights, default_dtype, fingerprint, read_checkpoint
 from merge3d.media.files import PathLike, warn
@@ -167,7 +168,8 @@ class Encoder:
 
     @torch.inference_mode()
     def signals(self, scene: Scene, options: Options) -> Signals:
-        return finish(self.pipeline.encode(self.start(scene, options)))
+        signals = finish(self.pipeline.encode(self.start(scene, options)))
+        return replace(signals, score_2d=now(signals.score_2d))
 
     @torch.inference_mode()
     def merge(self, signals: Signals, options: Options, whole: int = 0) -> Merged:

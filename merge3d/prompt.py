@@ -36,7 +36,7 @@ class Marker(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Block:
+class FrameTokens:
     """The visual tokens of one frame."""
 
     token: int
@@ -74,7 +74,7 @@ class Prompt:
     end: int  # the position of whatever follows
 
     @classmethod
-    def of(cls, pieces: Sequence[int | Block]) -> Self:
+    def of(cls, pieces: Sequence[int | FrameTokens]) -> Self:
         """From tokens of text, and blocks of visual ones."""
         rows = [
             (piece, 1, 1, 0)
@@ -85,7 +85,7 @@ class Prompt:
         ids, repeats, advance, is_block = torch.from_numpy(np.array(rows, np.int64)).T
         visual = is_block.bool().repeat_interleave(repeats)
         positions = (advance.cumsum(0) - advance).repeat_interleave(repeats).repeat(3, 1)
-        blocks = [piece.positions for piece in pieces if isinstance(piece, Block)]
+        blocks = [piece.positions for piece in pieces if isinstance(piece, FrameTokens)]
         positions[:, visual] += torch.cat(blocks, dim=1)
         return cls(ids.repeat_interleave(repeats), visual, positions, int(advance.sum()))
 

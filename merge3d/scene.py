@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from hashlib import sha256
 
 import numpy as np
-from blake3 import blake3
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -29,7 +29,7 @@ class Frame:
     def __post_init__(self) -> None:
         interleaved = self.pixels.permute(1, 2, 0).contiguous()
         self.pixels = interleaved.permute(2, 0, 1)
-        self.digest = blake3(interleaved.numpy().data.cast("B")).hexdigest()
+        self.digest = sha256(interleaved.numpy().data.cast("B")).hexdigest()
 
     @property
     def nbytes(self) -> int:
@@ -88,7 +88,7 @@ class Scene:
     def key(self) -> tuple[str, ...]:
         """Equal for scenes with the same pixels, depth and poses."""
         places = b"" if self.points is None else self.points.numpy().tobytes()
-        return *self.digests, blake3(places).hexdigest(), str(self.whole)
+        return *self.digests, sha256(places).hexdigest(), str(self.whole)
 
     def pixels(self, index: int) -> Tensor:
         """A frame as the encoders see it. A low one is centred on white, as VGGT pads its own."""

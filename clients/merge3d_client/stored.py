@@ -134,10 +134,16 @@ class SceneHandle:
             try:
                 return await ready(request())
             except openai.NotFoundError:  # evicted, or held by a replica that has died
-                if not self._writes:
+                if not self._writes or await self._exists(scene_id):
                     raise
         await (upload or self._upload)(scene_id)
         return await ready(request())
+
+    async def _exists(self, scene_id: str) -> bool:
+        """A 404 may also be about one of its frames."""
+        with suppress(openai.NotFoundError):
+            return bool(await self._call("get", listing(scene_id, [0])))
+        return False
 
     async def _send_all(self) -> None:
         if self.name:  # a server would only refuse it once it had all the files

@@ -23,8 +23,6 @@ from merge3d.layers.weights import Weights
 from merge3d.scene import Shape
 
 LARGE_GPU = 36 * 2**30  # bytes. Batches of 32 take 3 GB more than those of 16
-Pass = Callable[[Tensor, float], Steps[list[Tensor]]]
-"""Takes pixels and a share, and gives tensors with a row for each frame."""
 
 
 class Tower(Protocol):
@@ -106,9 +104,6 @@ class Backbone:
             self.batch = 32
         # Whether kernels are made at their first use.
         self.cold = can_export(weights) and getattr(self.tower, "exported", False)
-        # The passes that see each frame alone: the tower's, and the geometry's first.
-        self.see: Pass = self._see
-        self.embed: Pass = self._embed
 
     def compile(self, backend: object = "inductor") -> None:
         for rotary in (*self.tower.rotaries, *self.geometry.rotaries):
@@ -116,11 +111,11 @@ class Backbone:
 
     def use_graphs(self, recorder: Callable[[torch.device], Recorder]) -> None:
         """The two passes run side by side, so each has a recorder of its own."""
-        self.see = Replayed(self._see, recorder(self.device))
-        self.embed = Replayed(self._embed, recorder(self.device))
+        self.see = Replayed(self.see, recorder(self.device))  # type: ignore[method-assign,assignment]
+        self.embed = Replayed(self.embed, recorder(self.device))  # type: ignore[method-assign,assignment]
 
-    def _see(self, pixels: Tensor, share: float) -> Steps[list[Tensor]]:
-        """Few merges read the scores, and a CPU takes a while over them, so there they wait."""
+    def see(self, pixels: Tensor, share: float) -> Steps[list[Tensor]]:
+        """The tower's pass. Few merges read its scores, so on a CPU those wait."""
         seen = yield from self.tower(pixels, share)
         return [
             seen.features,
@@ -128,6 +123,7 @@ class Backbone:
             seen.score if self.device.type == "cpu" else now(seen.score),
         ]
 
-    def _embed(self, pixels: Tensor, share: float) -> Steps[list[Tensor]]:
+    def embed(self, pixels: Tensor, share: float) -> Steps[list[Tensor]]:
+        """The geometry's pass on each frame alone."""
         grid = pixels.shape[2] // self.layout.cell, pixels.shape[3] // self.layout.cell
         return [(yield from self.geometry.embed(pixels[:, :3], grid, share))]

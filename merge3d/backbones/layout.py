@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from itertools import zip_longest
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -11,10 +12,11 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from merge3d.errors import InputError
-from merge3d.options import Options
-from merge3d.prompt import Block, Clip, Prompt
-from merge3d.rotations import rotation
+from merge3d.prompt import Clip, FrameTokens, Prompt
 from merge3d.scene import Frame, Scene, Shape
+
+if TYPE_CHECKING:
+    from merge3d.options import Options
 
 Size = tuple[int, int]
 """Width and height of a frame as it was sent. Its decoder may have given fewer pixels."""
@@ -28,7 +30,7 @@ class Layout(ABC):
     miscopies = False  # whether its model garbles a number that the prompt has given it
     around: tuple[list[str], list[str]] = [], []  # tokens that the chat template leaves out
     joint = False  # whether each token depends on all of a scene's frames
-    box = "bbox_2d"  # what the model answers with when asked where something is
+    box_angles = "ZXY"  # in SciPy's notation, the axes that the angles of its `bbox_3d` turn about
     crops = False  # whether `fit` has an effect
     video_id: int | None = None  # the token of a video, if it has a way of its own to pack one
 
@@ -61,11 +63,7 @@ class Layout(ABC):
         """A frame's width and height in the numbers of the model's 2D boxes."""
         return 1000, 1000
 
-    def box_rotation(self, a: float, b: float, c: float) -> np.ndarray:
-        """What the three angles of the model's `bbox_3d` mean. These are VG-LLM's, and our own."""
-        return rotation(2, a) @ rotation(0, b) @ rotation(1, c)
-
-    def check(self, options: Options) -> None:
+    def check(self, options: "Options") -> None:
         """Raise `InputError` if an option would have no effect on this model."""
         if options.fit != "pad" and not self.crops:
             raise InputError("fit=crop is for VG-LLM only: this model always sees the whole view")
@@ -81,7 +79,7 @@ class Layout(ABC):
 
     def write_clip(
         self, clip: Clip, grid: Shape, tokenizer: PreTrainedTokenizerBase
-    ) -> list[int | Block]:
+    ) -> list[int | FrameTokens]:
         """What takes the place of a packed video's marker."""
         raise NotImplementedError
 
@@ -117,9 +115,11 @@ class Layout(ABC):
     ) -> Prompt:
         """A templated prompt with each marker replaced by the tokens of its frame, or its clip."""
         before, after = map(tokenizer.convert_tokens_to_ids, self.around)
-        blocks = {grid: Block.of(self.frame_id, self.frame_positions(*grid)) for grid in set(grids)}
+        blocks = {
+            grid: FrameTokens.of(self.frame_id, self.frame_positions(*grid)) for grid in set(grids)
+        }
         markers = zip_longest(grids, clips)
-        pieces: list[int | Block] = []
+        pieces: list[int | FrameTokens] = []
         for token in ids:
             if token not in (self.frame_id, self.video_id):
                 pieces.append(token)

@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -24,8 +23,7 @@ from transformers.models.qwen3_vl.video_processing_qwen3_vl import (
 
 from merge3d.backbones.backbone import Family
 from merge3d.backbones.layout import FRAME_TOKENS, Layout, Size
-from merge3d.prompt import Block, Clip, time_label
-from merge3d.rotations import rotation
+from merge3d.prompt import Clip, FrameTokens, time_label
 from merge3d.scene import Frame, Shape
 from merge3d.towers.qwen import QwenTower
 from merge3d.towers.qwen3 import Qwen3Tower
@@ -36,6 +34,7 @@ SLIVER = 199  # the processor refuses a frame whose sides are further apart
 class QwenLayout(Layout):
     """Qwen3-VL's."""
 
+    box_angles = "xyz"
     _video_processor = Qwen3VLVideoProcessor
 
     def __init__(self, config: PreTrainedConfig, frame_tokens: int = FRAME_TOKENS) -> None:
@@ -67,18 +66,14 @@ class QwenLayout(Layout):
 
     def write_clip(
         self, clip: Clip, grid: Shape, tokenizer: PreTrainedTokenizerBase
-    ) -> list[int | Block]:
+    ) -> list[int | FrameTokens]:
         config = self._config
-        pair = Block.of(config.video_token_id, self.frame_positions(*grid))
-        pieces: list[int | Block] = []
+        pair = FrameTokens.of(config.video_token_id, self.frame_positions(*grid))
+        pieces: list[int | FrameTokens] = []
         for time in clip.times:
             pieces += tokenizer.encode(time_label(time), add_special_tokens=False)
             pieces += config.vision_start_token_id, pair, config.vision_end_token_id
         return pieces
-
-    def box_rotation(self, a: float, b: float, c: float) -> np.ndarray:
-        """As Qwen's cookbook draws them: each is a share of a half turn."""
-        return rotation(2, c * math.pi) @ rotation(1, b * math.pi) @ rotation(0, a * math.pi)
 
     def _processor(self, kind: Any) -> Any:
         revision = getattr(self._config, "_commit_hash", None)
@@ -93,7 +88,7 @@ class QwenLayout(Layout):
 
 class Qwen25Layout(QwenLayout):
     _video_processor = Qwen2VLVideoProcessor
-    box_rotation = Layout.box_rotation  # it has no 3D boxes of its own
+    box_angles = Layout.box_angles  # it has no 3D boxes of its own
 
     def box_units(self, size: Size) -> Size:
         return self.shape(size)[::-1]
@@ -105,15 +100,15 @@ class Qwen25Layout(QwenLayout):
 
     def write_clip(
         self, clip: Clip, grid: Shape, tokenizer: PreTrainedTokenizerBase
-    ) -> list[int | Block]:
+    ) -> list[int | FrameTokens]:
         """Time is the positions' first axis. As in transformers, text goes on by the others."""
         interval = self._config.vision_config.tokens_per_second * torch.tensor(clip.step)
-        pieces: list[int | Block] = []
+        pieces: list[int | FrameTokens] = []
         for place, time in enumerate((torch.arange(len(clip.times)) * interval).long(), 1):
             positions = self.frame_positions(*grid)
             positions[0] = time
             advance = max(grid) if place == len(clip.times) else 0
-            pieces.append(Block(self._config.video_token_id, positions, advance))
+            pieces.append(FrameTokens(self._config.video_token_id, positions, advance))
         return pieces
 
 

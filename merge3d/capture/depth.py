@@ -105,6 +105,16 @@ def stored_pixels(
     return x * width - 0.5, y * height - 0.5
 
 
+def upright_shares(
+    turn: int, upright: tuple[int, int], u: np.ndarray, v: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The inverse of `stored_pixels`."""
+    width, height = upright[::-1] if turn > 4 else upright
+    x, y = (u + 0.5) / width, (v + 0.5) / height
+    x, y = 1 - x if turn in (2, 3, 7, 8) else x, 1 - y if turn in (3, 4, 6, 7) else y
+    return (y, x) if turn > 4 else (x, y)
+
+
 @cache
 def _shares(shape: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
     """The centres of a grid's cells, across and down."""

@@ -10,7 +10,7 @@ from merge3d.capture.lens import pixels_of
 from merge3d.capture.shapes import Shape3D, thinned
 from merge3d.capture.surfaces import level_axes, surface_in
 from merge3d.errors import InputError
-from merge3d.rotations import angles_of
+from merge3d.rotations import angles_of, rotation_of
 
 Place = dict[str, list[float]]
 HOLE = 0.01  # of the view's side: how far a pixel with no depth may borrow its neighbours'
@@ -48,15 +48,16 @@ def locate_box(depth: Depth, box: Sequence[float], up: list[float] | None) -> Pl
     return {"point": _point(depth, u, v, z).tolist(), "bbox_3d": shape.in_world(axes)}
 
 
-def locate_box_3d(depth: Depth, box: Sequence[float], rotation: np.ndarray) -> Place:
-    """A model's box in the frame's camera: its centre and size, and the `rotation` of its angles.
+def locate_box_3d(depth: Depth, box: Sequence[float], axes: str = "ZXY") -> Place:
+    """A model's box in the frame's camera: its centre, its size, and angles about these `axes`.
 
     A model's distances are guesses, so `surface` is what was measured in the centre's direction.
     """
     camera, pose = depth.camera, np.array(depth.camera.pose)
     x, y, z = upright_axes(camera) @ box[:3]
     point = pose[:3] @ [x, y, z, 1]
-    turn = pose[:3, :3] @ upright_axes(camera) @ rotation
+    a, b, c = box[6:] or (0, 0, 0)
+    turn = pose[:3, :3] @ upright_axes(camera) @ rotation_of(a, b, c, axes)
     place = {"point": point.tolist(), "bbox_3d": [*point.tolist(), *box[3:6], *angles_of(turn)]}
     if z <= 0:
         return place

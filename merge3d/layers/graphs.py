@@ -1,11 +1,11 @@
 """An encoder's pass as one CUDA graph. A fast GPU otherwise waits for the host's launches."""
 
 import logging
+from collections import deque
 from collections.abc import Callable, Hashable
 from typing import NamedTuple, Protocol
 
 import torch
-from cachetools import LRUCache
 from torch import Tensor
 
 from merge3d.layers.steps import Steps, finish
@@ -58,7 +58,7 @@ class Replayed:
 
     def __init__(self, run: Callable[..., Steps[list[Tensor]]], record: Recorder) -> None:
         self._run, self._record = run, record
-        self._seen = LRUCache[Hashable, bool](1024)
+        self._seen = deque[Hashable](maxlen=64)  # the latest passes that had no graph
         self._graphs: dict[Hashable, _Graph | None] = {}  # None if it could not be recorded
         self._output_bytes = 0
 
@@ -74,7 +74,7 @@ class Replayed:
         if is_new and has_room and pixels.numel() <= MOST_VALUES:
             self._graphs[key] = self._recorded(pixels, settings, outputs)
             self._output_bytes = output_bytes
-        self._seen[key] = True
+        self._seen.append(key)
         return outputs
 
     def _recorded(

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from merge3d.layers.encoding import to_device
 from merge3d.layers.groups import kept_count
+from merge3d.layers.later import now
 from merge3d.layers.similarity import block_rows, cosines
 from merge3d.merge.places import spread
 from merge3d.merge.plan import Plan
@@ -31,7 +32,7 @@ def decide(signals: Signals, options: "Options") -> Plan:
         case "merge3d":
             return merge3d(signals, count)
         case "visionzip-2d":
-            return visionzip(signals.score_2d, signals.key_2d, count)
+            return visionzip(now(signals.score_2d), signals.key_2d, count)
         case "visionzip-3d":
             assert signals.score_3d is not None, "encode the scene with the same options"
             return visionzip(signals.score_3d, signals.key_3d, count)
@@ -45,7 +46,7 @@ def decide(signals: Signals, options: "Options") -> Plan:
 
 def merge3d(signals: Signals, count: int) -> Plan:
     """Targets by 2D attention. The others join the target of highest semantic x spatial cosine."""
-    targets, merges = _split(_ranking(signals.score_2d), count)
+    targets, merges = _split(_ranking(now(signals.score_2d)), count)
     width = max(count, signals.features_3d.shape[1])
     blocks = merges.split(block_rows(merges, width))
 

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 
 from merge3d.errors import CheckpointError
 from merge3d.layers.groups import Groups
+from merge3d.layers.later import now
 from merge3d.merge.plan import Plan, deviations
 from merge3d.merge.signals import Signals
 
@@ -47,7 +48,7 @@ class Merger(nn.Module):
         blend = x
         if plan.weight is not None:
             target = torch.zeros_like(late).index_fill(0, plan.kept, 1)
-            score = signals.score_2d.clamp_min(1e-12).log()
+            score = now(signals.score_2d).clamp_min(1e-12).log()
             facts = [plan.weight.log() / 2, late, target, score - score.mean(), coarse]
             sway = torch.stack(facts, dim=1) @ self.weigh + (x - centre) @ self.notice / scale
             blend = replace(plan, weight=plan.weight * sway.clamp(-8, 8).exp()).apply(x)

@@ -76,7 +76,8 @@ class Trainer:
         """`progress` runs from 0 to 1 over the training."""
         retention = math.exp(self._random.uniform(math.log(0.06), math.log(0.5)))
         options = Options(retention=retention)
-        if FAST in example.signals and self._random.random() < 0.5:
+        is_budgeted = FAST in example.signals and example.signals[FAST].shares is not None
+        if is_budgeted and self._random.random() < 0.5:
             options = Options(retention=self._random.choice([0.3, 0.5, 1]), encoder_retention=FAST)
         self._steps += 1
         for group in self._optimiser.param_groups:

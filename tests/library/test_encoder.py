@@ -6,10 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from merge3d.encoder import Encoder
+from merge3d.layers.later import now
 from merge3d.layers.patches import PatchGroups
 from merge3d.layers.steps import finish
 from merge3d.options import Options
-from tests.support.calls import A, B, C, Tally
+from tests.support.calls import A, B, C, Tally, picture
 from tests.support.kit import pixels_of
 
 
@@ -53,10 +54,11 @@ def test_the_cache_keeps_to_its_cap(tiny_encoder):
 
 
 def test_encoder_retention_is_part_of_the_key(encoder):
-    exact, coarse = encoder([A, B]).tokens, encoder([A, B], encoder_retention=0.4).tokens
+    frames = [A, B, C, A]
+    exact, coarse = encoder(frames).tokens, encoder(frames, encoder_retention=0.4).tokens
     assert counts(encoder)[1] == 2
-    assert torch.equal(encoder([A, B]).tokens, exact)
-    fine = encoder([A, B], encoder_retention=0.99).tokens
+    assert torch.equal(encoder(frames).tokens, exact)
+    fine = encoder(frames, encoder_retention=0.99).tokens
     assert 0 < (fine - exact).norm() < (coarse - exact).norm() / 2
 
 
@@ -65,10 +67,9 @@ def test_frames_in_a_batch_do_not_affect_each_other(encoder):
     pixels, backbone = pixels_of(encoder.read([A, B])), encoder.backbone
     with torch.inference_mode():
         for retention in (1, 0.5):
-            both, one = (finish(backbone.tower(x, retention)) for x in (pixels, pixels[1:]))
-            torch.testing.assert_close(
-                vars(both.map(lambda x: x[1:])), vars(one), atol=1e-4, rtol=0
-            )
+            both, one = (finish(backbone.see(x, retention)) for x in (pixels, pixels[1:]))
+            for batched, alone in zip(map(now, both), map(now, one), strict=True):
+                torch.testing.assert_close(batched[1:], alone, atol=1e-4, rtol=0)
             both, one = (
                 finish(backbone.geometry.embed(x, (8, 8), retention)) for x in (pixels, pixels[1:])
             )
@@ -116,10 +117,10 @@ def test_equal_patches_are_grouped_first():
 def test_scores_wait_until_a_merge_reads_them_and_then_free_their_room(tiny_encoder):
     encoder, layout = Encoder(tiny_encoder.backbone), tiny_encoder.backbone.layout
     scene = layout.scene([layout.prepare(picture(seed, (518, 56))) for seed in range(2)])
-    signals = encoder.signals(scene, Options())
+    signals = finish(encoder.pipeline.encode(encoder.start(scene, Options())))
     waiting = encoder.pipeline.cache.nbytes
     while encoder.pipeline.frames.score_one():
         pass
     assert encoder.pipeline.cache.nbytes < waiting
     at_once = Encoder(tiny_encoder.backbone, 0).signals(scene, Options())
-    assert torch.equal(signals.score_2d, at_once.score_2d)
+    assert torch.equal(now(signals.score_2d), at_once.score_2d)

@@ -48,7 +48,9 @@ def test_format_1_gives_the_tokens_that_it_gave(tiny_path):
     ours = encoder.merger(signals, decide(signals, options))
     torch.testing.assert_close(ours, wanted, atol=2e-3, rtol=0)
     for options, changed in ({}, False), ({"encoder_retention": 0.5}, True):
-        ours, plain = encoder(A, **options), encoder(A, **options, method="merge3d-plus")
+        ours, plain = (
+            encoder([A] * 4, **options, **own) for own in ({}, {"method": "merge3d-plus"})
+        )
         assert torch.equal(ours.tokens, plain.tokens) != changed
 
 

@@ -137,7 +137,7 @@ def test_each_option_changes_the_answer(tiny):
     variants = [{}, {"retention": 0.2}, {"encoder_retention": 0.5}, {"fit": "crop"}]
     variants += [{"method": m} for m in ("visionzip-2d", "visionzip-3d", "randomzip", "merge3d")]
     variants += [{"method": "randomzip", "seed": 1}, {"frame_labels": True}]
-    messages = [user(A.with_name("d0.png"), QUESTION)]
+    messages = [user(*[A.with_name("d0.png")] * 4, QUESTION)]
     answers = [chat(tiny, messages, **{"retention": 0.3} | options) for options in variants]
     assert len({answer.choices[0].logprobs.content[0].logprob for answer in answers}) == len(
         variants

@@ -18,6 +18,7 @@ from tests.support import bags, captures, kinds
 from tests.support.calls import A, assert_error
 from tests.support.captures import DOOR, cameras, project, views
 from tests.support.measuring import worst_error
+from tests.support.samples import encode
 from tests.support.servers import MERGE3D
 
 TRUTH = kinds.truth(kinds.SMALL)
@@ -193,3 +194,42 @@ def test_the_model_sees_a_phones_frames_upright(tiny, client, tmp_path):
     assert shown.tobytes() == views()[0].image.tobytes()
     asked = {"max_tokens": 4, "temperature": 0, "retention": 0.3}
     assert phone.ask("?", **asked).read() == level.ask("?", **asked).read()
+
+
+def test_points_have_their_colours_and_a_turned_frames_box_its_place(tiny, tmp_path):
+    shot = captures.measure(0, 160, 120)
+    captures.native(tmp_path, [shot])
+    scene = Client(tiny.url, tiny.key).scene(tmp_path)
+    scene.upload()
+    cloud = tiny.http.get(f"/v1/scenes/{scene.id}/points").json()
+    red = np.array(
+        [p for p, (r, g, _) in zip(cloud["points"], cloud["colours"], strict=True) if r > 2.5 * g]
+    )
+    assert np.median(red, axis=0) == pytest.approx([0, 0.55, -2.4], abs=0.35)  # the sofa
+
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    photo = {"frames": encode(Image.new("RGB", (200, 100)), "JPEG", exif=exif)}
+    lens = {"fx": 99, "fy": 99, "cx": 99, "cy": 49, "camera_to_world": [np.eye(4).tolist()]}
+    turned = tiny.http.post("/v1/scenes", files=photo, data={"cameras": json.dumps(lens)}).json()
+    route = f"/v1/scenes/{turned['id']}/frames/0"
+    boxed = tiny.http.get(route, params={"box": [0, 0, 49.5, 19.5]}).content
+    assert Image.open(io.BytesIO(boxed)).getbbox() == pytest.approx((80, 0, 100, 50), abs=1)
+    assert_error(tiny.http.get(route, params={"box": [1, 2]}), 400, "box")
+    assert tiny.http.get(f"/v1/scenes/{turned['id']}/points").json()["points"] == []
+
+
+def test_a_scene_is_copied_whole_and_a_bad_index_uploads_nothing_again(tiny, tmp_path):
+    captures.native(tmp_path, captures.views())
+    scene = Client(tiny.url, tiny.key).scene(tmp_path)
+    wanted, first = scene.locate(1, pixel=[9, 99]), scene.id
+    with pytest.raises(openai.NotFoundError):
+        scene.remove(7)
+    assert scene.id == first
+    tiny.http.post(
+        "/v1/scenes", data={"name": "a copy"}, files={"copy_of": (None, first)}
+    ).raise_for_status()
+    scene.delete()
+    copy = Client(tiny.url, tiny.key).open("a copy")
+    assert copy.frames == 3 and copy.locate(1, pixel=[9, 99]) == wanted
+    copy.delete()

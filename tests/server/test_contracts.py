@@ -14,7 +14,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.input_processor import InputProcessor
 
 from merge3d.backbones import FAMILIES
-from merge3d.prompt import Block, Prompt
+from merge3d.prompt import FrameTokens, Prompt
 from merge3d_server.adapters import api, engine
 from merge3d_server.engine.item import prompt_positions
 from tests.support.calls import A, B, user
@@ -120,7 +120,7 @@ def test_replayed_steps_equal_a_prefill_of_the_same_tokens(tiny):
 @pytest.mark.parametrize("kept", [range(18), [0, 7, 17], [5, 6, 12]])
 def test_items_give_back_the_prompts_positions_and_carry_their_hash(kept):
     grid = torch.cartesian_prod(*map(torch.arange, (1, 2, 3))).T
-    frame = Block.of(0, grid)
+    frame = FrameTokens.of(0, grid)
     whole = Prompt.of([5, frame, 6, frame, 7, 7, frame, 8])
     kept = torch.tensor(kept)
     prompt, rows = whole.keep(kept), torch.arange(len(kept))[:, None]

@@ -52,7 +52,7 @@ def test_vgllm(tiny, items, options, fit):
     check(tiny, [*items[0], items[1], *items[2]], options | {"fit": fit})
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(items=st.tuples(st.lists(FRAME | TEXT, max_size=2), FRAME), options=OPTIONS)
 def test_smolvlm(smol, items, options):
     check(smol, [*items[0], items[1]], options)

@@ -52,14 +52,14 @@ def noise(seed, side):
 
 
 def test_a_merger_is_the_default_and_leaves_the_exact_model_alone(small, tiny):
-    def answers(**options):
-        methods = {}, {"method": "merge3d-plus"}
-        return [logprobs(chat(small, [user(A, "?")], **options, **method)) for method in methods]
+    def answers(frames=1, **options):
+        methods, messages = ({}, {"method": "merge3d-plus"}), [user(*[A] * frames, "?")]
+        return [logprobs(chat(small, messages, **options, **method)) for method in methods]
 
     for options, same in [({}, False), ({"retention": 1}, True)]:
         tuned, plus = answers(**options)
         assert (tuned == pytest.approx(plus, abs=1e-4)) == same
-    tuned, plus = answers(retention=1, encoder_retention=0.5)
+    tuned, plus = answers(4, retention=1, encoder_retention=0.5)
     assert tuned != pytest.approx(plus, abs=1e-4)
     options = small.http.get(f"/v1/scenes/{store(small, A)['id']}/merge").json()["options"]
     assert (options["method"], options["fit"]) == ("merge3d-tuned", "crop")

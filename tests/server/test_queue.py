@@ -105,7 +105,7 @@ def test_frames_of_different_requests_share_a_batch(tiny_encoder):
     for seeds in ([0, 1], [1, 2], [3, 4]):
         desk.add(seeds)
     desk.add([5, 6], height=84)
-    desk.add([0], Options(encoder_retention=0.5))
+    desk.add([7], height=112)
     desk.run()
     assert (sorted(sizes), len(desk.done)) == ([1, 2, 5], 5)
     desk.assert_each_equals_its_lone_run()

@@ -16,9 +16,10 @@ from openai.resources.chat import Completions
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from merge3d.backbones.layout import Layout
 from merge3d.encoder import Encoder
+from merge3d.layers.stack import Stack
 from merge3d.options import METHODS
+from merge3d.rotations import rotation_of
 from merge3d_client import Client
 from tests.clients.test_clients import EXAMPLES
 from tests.support import captures, conversations
@@ -180,22 +181,20 @@ def test_every_method_and_budget_on_mixed_grids(qwen):
     assert sheet.size == (40 * merge["columns"], 40 * merge["rows"])
 
 
-def test_a_budget_stays_near_the_exact_tokens(qwen, tmp_path):
-    encoder = qwen[1].encoder
-    for seed in range(16):
-        picture(seed, (320, 256)).save(tmp_path / f"{seed}.png")
-    exact, fine, coarse = (encoder(tmp_path, encoder_retention=r).tokens for r in (1, 0.9, 0.25))
-    assert 0 < (fine - exact).norm() < (coarse - exact).norm()
-
-
-def test_the_tower_sees_no_more_patches_than_its_budget(qwen, tmp_path):
-    encoder, patches = Encoder(qwen[1].encoder.backbone), []
-    for seed in range(16):
-        picture(seed, (320, 256)).save(tmp_path / f"{seed}.png")
+@pytest.mark.parametrize("kind", ["qwen3_vl", "qwen2_5_vl"])
+def test_the_tower_sees_no_more_patches_than_its_budget(tmp_path, kind):
+    encoder, patches = Encoder.load(str(write_qwen(tmp_path / "model", kind)), "cpu"), []
+    paths = [tmp_path / f"{seed}.png" for seed in range(10)]
+    for seed, path in enumerate(paths):
+        picture(seed, (320, 256)).save(path)
+    guide = encoder.backbone.geometry
+    guide._stack = Stack(list(guide.model.encoder.layer[:3]), special=1)  # which needs no compiling
     first = encoder.backbone.tower.model.blocks[0].norm1
     with first.register_forward_hook(lambda _, x, y: patches.append(y.shape[:2].numel())):
-        tokens = encoder(tmp_path, encoder_retention=0.375).tokens
-    assert 0.2 < sum(patches) / (4 * len(tokens)) <= 0.375
+        coarse = encoder(paths, encoder_retention=0.375).tokens
+    assert 0.2 < sum(patches) / (4 * len(coarse)) <= 0.375
+    exact, fine = (encoder(paths, encoder_retention=r).tokens for r in (1, 0.9))
+    assert 0 < (fine - exact).norm() < (coarse - exact).norm()
 
 
 @pytest.mark.parametrize("size", [(4032, 3024), (3024, 4032), (1, 1), (30000, 1), (9, 5000)])
@@ -226,7 +225,7 @@ def test_a_3d_box_turns_as_its_model_means_it(qwen):
     angles = scene.locate(0, bbox_3d=[0, 0, 2, 1, 2, 3, 0.5, 0, 0.25]).bbox_3d[6:]
     # A quarter turn about x, and then an eighth about z.
     wanted = [math.pi / 4, math.pi / 2, 0] if "qwen3" in reference.folder.name else [0.5, 0, 0.25]
-    turns = [Layout.box_rotation(None, *each) for each in (angles, wanted)]
+    turns = [rotation_of(*each) for each in (angles, wanted)]
     np.testing.assert_allclose(*turns, atol=1e-6)
 
 

@@ -233,11 +233,11 @@ def test_the_engine_holds_one_copy_of_a_scene():
     from vllm.v1.engine import EngineCoreRequest
     from vllm.v1.request import Request
 
-    from merge3d.prompt import Block, Prompt
+    from merge3d.prompt import FrameTokens, Prompt
     from merge3d_server.adapters.engine import engine_input
 
     def request(key):
-        whole = Prompt.of([Block.of(0, torch.zeros(3, 1, dtype=torch.long))])
+        whole = Prompt.of([FrameTokens.of(0, torch.zeros(3, 1, dtype=torch.long))])
         sent = engine_input([0], whole.segments(torch.arange(1), [(1, key, torch.ones(1, 4))]))
         item, place = sent["mm_kwargs"]["image"][0], sent["mm_placeholders"]["image"][0]
         feature = MultiModalFeatureSpec(item, "image", sent["mm_hashes"]["image"][0], place)

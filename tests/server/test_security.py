@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from merge3d.errors import InputError
-from merge3d.prompt import Block, Prompt
+from merge3d.prompt import FrameTokens, Prompt
 from merge3d_server import register
 from merge3d_server.adapters.engine import engine_input
 from merge3d_server.prompting.urls import Urls
@@ -130,7 +130,7 @@ def test_a_crash_report_is_whole_but_for_a_scenes_rows():
     from vllm.logging_utils import dump_input
 
     register()
-    whole = Prompt.of([1, Block.of(0, torch.zeros(3, 1, dtype=torch.long)), 2])
+    whole = Prompt.of([1, FrameTokens.of(0, torch.zeros(3, 1, dtype=torch.long)), 2])
     segments = whole.segments(torch.arange(1), [(1, "key", torch.ones(1, 4))])
     scene = engine_input([1, 0, 2], segments)["mm_kwargs"]
 

@@ -74,7 +74,8 @@ def test_text_only(smol, reference):
 
 
 def test_encoder_retention_keeps_the_answer(smol, views):
-    exact, fast = (chat(smol, [user(*views, QUESTION)], 8, encoder_retention=r) for r in (1, 0.375))
+    messages = [user(*views, views[0], QUESTION)]
+    exact, fast = (chat(smol, messages, 8, encoder_retention=r) for r in (1, 0.375))
     assert "red" in fast.choices[0].message.content
     assert fast.choices[0].logprobs != exact.choices[0].logprobs
 

@@ -147,9 +147,10 @@ def test_last_frame_as_origin_with_an_untied_head_compiled_and_profiled(checkpoi
     "name",
     [
         "model.layers.1.self_attn.k_proj.weight",  # a part of a tensor that vLLM packs
-        pytest.param("visual.blocks.3.mlp.up_proj.bias", marks=pytest.mark.slow),
+        "visual.blocks.3.mlp.up_proj.bias",
     ],
 )
+@pytest.mark.slow
 @pytest.mark.server
 def test_a_missing_tensor_stops_the_start(checkpoint, name):
     server = Server(

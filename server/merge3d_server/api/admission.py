@@ -17,7 +17,9 @@ from merge3d_server.api.errors import error_response, explain
 from merge3d_server.settings import MB, Settings
 
 # GETs that take a place, as every POST and PUT does
-ENCODING_PATHS = re.compile(r"/v1/scenes/[^/]+/(merge|merge\.png|search|objects|distance|export)")
+ENCODING_PATHS = re.compile(
+    r"/v1/scenes/[^/]+/(merge|merge\.png|search|objects|distance|export|points)"
+)
 FORM_PATHS = re.compile(r"/v1/(ask|scenes|scenes/[^/]+/(frames|cameras))/?")
 BUSY = "the server is at its limit of {}; try again shortly"
 LONG_TEXT_BYTES = MB // 16  # parsing and tokenising so much JSON leaves megabytes of freed memory

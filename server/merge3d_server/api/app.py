@@ -20,7 +20,7 @@ from merge3d.errors import InputError
 from merge3d.media.images import pillow_limit
 from merge3d_server import MODE
 from merge3d_server.adapters.api import AuthenticationMiddleware, api_keys
-from merge3d_server.api import chat, docs, edits, locate, merges, models, objects, scenes
+from merge3d_server.api import chat, docs, edits, locate, merges, models, objects, pictures, scenes
 from merge3d_server.api.access import PLAYGROUND, AccessCheck
 from merge3d_server.api.admission import Admission
 from merge3d_server.api.errors import STATUSES, error_response, explain
@@ -52,7 +52,7 @@ class Endpoints:
         # vLLM adds its own handlers after this call, and builds the stack before `init_state`.
         app.build_middleware_stack = partial(_guarded_stack, app)  # type: ignore[method-assign]
         app.router.routes[:] = [r for r in app.routes if getattr(r, "path", "") in KEPT_ROUTES]
-        for module in (chat, scenes, edits, merges, locate, objects, models):
+        for module in (chat, scenes, edits, pictures, merges, locate, objects, models):
             app.include_router(module.router)
         app.openapi = partial(docs.schema, app)  # type: ignore[method-assign]
         app.add_route("/docs", docs.page)

@@ -61,8 +61,7 @@ def locate(scene_id: SceneId, target: Target, app: App) -> Location:
         if not flat:
             if len(box := target.bbox_3d or []) not in (6, 9):
                 raise InputError("bbox_3d must have 9 numbers, or 6 with no angles")
-            rotation = app.layout.box_rotation(*box[6:] or (0, 0, 0))
-            return Location(**locate_box_3d(depth, box, rotation))
+            return Location(**locate_box_3d(depth, box, app.layout.box_angles))
         values = np.reshape(flat, (-1, 2))
         if target.units != "pixels":
             whole = app.layout.box_units(frame.size) if target.units == "model" else 1

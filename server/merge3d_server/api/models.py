@@ -19,7 +19,8 @@ class Offer(Limits):
     methods: list[str] = Field(description="The default comes first.")
     setup: str = Field(description="Changes with any setting that could change an answer.")
     index_model: str | None = Field(description="None if the server cannot search.")
-    box: str = Field(description="How the model says where something is: bbox_2d or bbox_3d.")
+    detector_model: str | None = Field(description="None if it cannot find objects.")
+    box_angles: str = Field(description="Of the model's bbox_3d: ZXY, or xyz in half turns.")
 
 
 @router.get("/models")
@@ -39,4 +40,4 @@ async def limits(app: App) -> Offer:
     }
     tuned = [TUNED] if app.settings.merger else []
     methods = list[str](dict.fromkeys([app.settings.defaults.method, *tuned, *METHODS]))
-    return Offer(**values, methods=methods, box=app.layout.box, setup=app.setup)
+    return Offer(**values, methods=methods, box_angles=app.layout.box_angles, setup=app.setup)

@@ -1,7 +1,6 @@
 """Stored scenes: upload once, extend, ask many times, and open again."""
 
 import asyncio
-import io
 import threading
 from concurrent.futures import Future
 from contextlib import suppress
@@ -9,7 +8,7 @@ from typing import Annotated, Any
 from urllib.parse import unquote
 from weakref import WeakValueDictionary
 
-from fastapi import APIRouter, Depends, File, Header, HTTPException, Path, Query, Request, Response
+from fastapi import APIRouter, Depends, File, Header, HTTPException, Path, Query, Request
 
 from merge3d.capture.archive import Archive
 from merge3d.capture.keyframes import focus_count, keyframe_count
@@ -17,7 +16,6 @@ from merge3d.capture.sequence import FrameSequence
 from merge3d.capture.stored import StoredFrame
 from merge3d.errors import DamagedSceneError, InputError
 from merge3d.index.search import Match
-from merge3d.media.images import Decoded
 from merge3d.options import Options
 from merge3d_server.adapters.api import with_cancellation
 from merge3d_server.api import schemas
@@ -57,7 +55,13 @@ async def store(
     def work(cancelled: threading.Event) -> SceneSummary:
         if form.name is not None:
             check_name(form.name)
-        frames = app.reader.to_store(form.files(app.settings, cancelled, notes.append), cancelled)
+        if not form.copy_of:
+            files = form.files(app.settings, cancelled, notes.append)
+            frames = app.reader.to_store(files, cancelled)
+        elif form.frames or form.capture:
+            raise InputError("send files or copy_of, and not both")
+        else:
+            frames = list(app.store.get(form.copy_of).unchecked_frames().values())
         return app.store.add(form.name, frames, idempotency_key)
 
     summary, options = await app.media.run(work), app.options({})
@@ -164,28 +168,6 @@ def frames(
     """Every frame, or those asked for, with its size as sent and its pose."""
     found = stored_frames(app.store.get(scene_id), index)
     return schemas.Frames(data=[_facts(*pair) for pair in found.items()])
-
-
-@router.get(
-    "/{scene_id}/frames/{index}",
-    response_class=Response,
-    responses={200: {"content": {"image/png": {}}}},
-)
-def frame(
-    scene_id: SceneId,
-    index: int,
-    app: App,
-    side: Annotated[int, Query(gt=0, le=4096, description="The longest side wanted.")] = 4096,
-) -> Response:
-    """That frame, upright and in sRGB."""
-
-    def encode(seen: Decoded) -> bytes:
-        seen.image.thumbnail((side, side))
-        seen.image.save(file := io.BytesIO(), "PNG", compress_level=1, icc_profile=None)
-        return file.getvalue()
-
-    stored = stored_frames(app.store.get(scene_id), [index])[index]
-    return Response(app.reader.decode(stored, encode), media_type="image/png")
 
 
 def stored_frames(

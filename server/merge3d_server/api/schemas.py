@@ -9,6 +9,7 @@ from merge3d_server.api.forms import CaptureForm
 
 class StoreForm(CaptureForm):
     name: str | None = Field(default=None, description="Keeps the scene on disk, for all clients.")
+    copy_of: str | None = Field(default=None, description="In place of files: a scene to copy.")
 
 
 class AppendForm(CaptureForm):

@@ -1,120 +1,131 @@
-// Turns of a conversation. Each reply keeps the settings, counts and times that it was made with.
-import { call, events } from "./api.js";
-import { remember } from "./memory.js";
-import { $, counted, element, guarded } from "./page.js";
-import { showBoxes } from "./plan.js";
-import { scene, withScene } from "./scene.js";
+// Asking. Each reply keeps the settings, counts and times that it was made with.
+import { call, events, read } from "./api.js";
+import { findBoxes } from "./geometry.js";
+import { counted } from "./page.js";
+import { retry, withScene } from "./scene.js";
+import { setQuestion } from "./settings.js";
+import { keep, state, update } from "./state.js";
 
-const ENDINGS = {
-  waiting: "Waiting for the first word…",
-  writing: "Writing…",
-  length: "Cut off at the length limit.",
-  stopped: "Stopped before the end.",
-  failed: "Failed before the end.",
-};
-let turns = []; // each { question, scene, replies }; a second reply is the uncompressed one
-let running = null;
+const KEEP_MS = 250; // between two writes of an answer to the browser's database
+const newReply = (settings) => ({ settings, text: "", end: "waiting" });
 
-export const stop = () => running?.abort();
+export const stop = () => state.running?.controller.abort();
 
-export function restoreTurns(kept = []) {
-  stop();
-  turns = kept;
-  for (const reply of turns.flatMap((turn) => turn.replies)) if (["waiting", "writing"].includes(reply.end)) reply.end = "stopped";
-  drawTurns();
-  return remember("turns", turns);
-}
-
-/** Whether a turn was about the frames that the scene has now. */
-const signature = () => JSON.stringify(scene.frames.map(({ source, time }) => [source, time]));
-
+/** A question that gets no answer goes back into its box. */
 export async function ask(question, settings) {
-  if (running) return;
-  const turn = { question, replies: [] };
-  turns.push(turn);
+  if (state.running) return;
+  const reply = newReply(settings);
+  const turn = { question, edition: state.scene.edition, replies: [reply] };
+  update({ turns: [...state.turns, turn] });
+  setQuestion("");
   try {
-    await answer(turn, settings);
-  } finally {
-    if (!turn.replies.length) await restoreTurns(turns.filter((other) => other !== turn));
+    await run(reply, async (signal) => {
+      if (state.pending.length) await retry();
+      await write(turn, reply, { signal });
+    });
+  } catch (error) {
+    if (reply.end === "failed" && !reply.text) {
+      update({ turns: state.turns.filter((other) => other !== turn) });
+      setQuestion([question, state.settings.question].filter(Boolean).join("\n"));
+    }
+    throw error;
   }
+  await placeOnPlan(turn, reply);
 }
 
-function compare(turn) {
-  const { settings } = turn.replies[0];
-  return answer(turn, { ...settings, merge3d: { ...settings.merge3d, retention: 1, encoder_retention: 1 } });
+/** Both settings are timed on frames that the server treats as new, since one of them usually was. */
+export function compare(turn) {
+  if (state.running) return;
+  const [first] = turn.replies;
+  const merge3d = { ...first.settings.merge3d, retention: 1, encoder_retention: 1 };
+  const exact = newReply({ ...first.settings, merge3d });
+  turn.replies = [first, exact];
+  return run(exact, async (signal) => {
+    const again = newReply(first.settings);
+    await write(turn, again, { signal, cold: true });
+    first.timing = again.timing;
+    update({ turns: state.turns });
+    await write(turn, exact, { signal, cold: true });
+  });
+}
+
+async function run(reply, work) {
+  const controller = new AbortController();
+  update({ running: { reply, controller }, turns: state.turns });
+  try {
+    await work(controller.signal);
+  } catch (error) {
+    reply.end = controller.signal.aborted ? "stopped" : "failed";
+    throw error;
+  } finally {
+    update({ running: null, turns: state.turns });
+  }
 }
 
 function messages(turn, id) {
-  const earlier = turns.slice(0, turns.indexOf(turn)).filter(({ replies }) => replies[0]?.text);
-  const all = earlier.flatMap(({ question, replies }) => [{ role: "user", content: question }, { role: "assistant", content: replies[0].text }]);
-  const [first, ...rest] = [...all, { role: "user", content: turn.question }];
-  return [{ ...first, content: [{ type: "image_url", image_url: { url: `scene:${id}` } }, { type: "text", text: first.content }] }, ...rest];
-}
-
-async function answer(turn, settings) {
-  const { signal } = (running = new AbortController());
-  const reply = { settings, text: "", end: "waiting" };
-  let start = performance.now();
-  const seconds = () => ((performance.now() - start) / 1000).toFixed(2);
-  turn.replies.push(reply);
-  drawTurns();
-  try {
-    const response = await withScene((id) => {
-      [start, turn.scene] = [performance.now(), signature()];
-      const json = { ...settings, messages: messages(turn, id), stream: true, stream_options: { include_usage: true } };
-      return call("v1/chat/completions", { json, signal });
-    });
-    const header = (name) => response.headers.get(`X-${name}`);
-    const seen = header("Keyframes")?.split(",").map(Number) ?? [...Array(Number(header("Frames"))).keys()];
-    reply.counts = `${counted(seen.length, "frame")}, ${header("Visual-Tokens-Before")} → ${header("Visual-Tokens-After")} visual tokens`;
-    let finish;
-    for await (const { choices: [choice], usage } of events(response)) {
-      reply.text = (reply.text + (choice?.delta.content ?? "")).trimStart();
-      if (reply.text) [reply.first, reply.end] = [reply.first ?? seconds(), "writing"];
-      [finish, reply.tokens] = [choice?.finish_reason ?? finish, usage?.completion_tokens ?? reply.tokens];
-      drawReply(reply);
-    }
-    [reply.end, reply.total] = [["stop", "length"].includes(finish) ? finish : "failed", seconds()];
-    if (reply === turn.replies[0]) await showBoxes(reply.text, seen);
-  } catch (error) {
-    reply.end = signal.aborted ? "stopped" : "failed";
-    if (!reply.text && !signal.aborted) turn.replies.pop();
-    throw error;
-  } finally {
-    running = null;
-    drawTurns();
-    await remember("turns", turns);
+  const all = [];
+  for (const { question, replies: [reply] } of state.turns.slice(0, state.turns.indexOf(turn))) {
+    if (reply.text) all.push({ role: "user", content: question }, { role: "assistant", content: reply.text });
   }
+  all.push({ role: "user", content: turn.question });
+  all[0].content = [{ type: "image_url", image_url: { url: `scene:${id}` } }, { type: "text", text: all[0].content }];
+  return all;
 }
 
-const shown = new WeakMap(); // each reply's element
+async function write(turn, reply, { signal, cold = false }) {
+  let start;
+  const seconds = () => ((performance.now() - start) / 1000).toFixed(2);
+  const send = (id) => {
+    start = performance.now();
+    turn.edition = state.scene.edition;
+    const json = { ...reply.settings, messages: messages(turn, id), stream: true, stream_options: { include_usage: true } };
+    return call("v1/chat/completions", { json, signal, cold });
+  };
+  const response = await withScene(send, { asShown: cold });
+  const header = (name) => response.headers.get(`X-${name}`);
+  reply.seen = header("Keyframes")?.split(",").map(Number) ?? [...Array(Number(header("Frames"))).keys()];
+  reply.chosen = reply.seen.slice(reply.seen.length - Number(header("Focus-Frames")));
+  reply.counts = `${counted(reply.seen.length, "frame")}, ${header("Visual-Tokens-Before")} → ${header("Visual-Tokens-After")} visual tokens`;
 
-function drawReply(reply) {
-  const { merge3d: { retention, encoder_retention: effort, method, frame_labels: labels }, temperature } = reply.settings;
-  const how = [
-    retention === 1 && effort === 1 ? "Uncompressed" : `${Math.round(100 * retention)}% kept by ${method}`,
-    effort < 1 && "fast reading", labels && "numbered frames", temperature > 0 && `temperature ${temperature}`,
-  ];
-  const times = reply.total && `first word ${reply.first ?? reply.total} s, total ${reply.total} s, ${counted(reply.tokens, "answer token")}`;
-  const node = shown.get(reply) ?? shown.set(reply, element("div", { className: "reply" })).get(reply);
-  node.replaceChildren(
-    element("div", { className: "answer" }, reply.text),
-    element("small", { className: ["waiting", "writing"].includes(reply.end) ? "" : "unfinished" }, ENDINGS[reply.end]),
-    element("small", { className: "facts" }, [how.filter(Boolean).join(", "), reply.counts, times].filter(Boolean).join("; ")),
-  );
-  return node;
+  const timing = { cold };
+  let finish;
+  let kept = 0;
+  for await (const { choices: [choice], usage, measurements } of events(response)) {
+    reply.measurements ??= measurements;
+    reply.text = (reply.text + (choice?.delta.content ?? "")).trimStart();
+    reply.isThinking = !reply.text && Boolean(reply.isThinking || choice?.delta.reasoning);
+    finish = choice?.finish_reason ?? finish;
+    timing.tokens = usage?.completion_tokens ?? timing.tokens;
+    if (reply.text) {
+      timing.first ??= seconds();
+      reply.end = "writing";
+    }
+    update({ running: state.running });
+    if (reply.text && performance.now() - kept > KEEP_MS) {
+      keep(["turns"]);
+      kept = performance.now();
+    }
+  }
+  reply.timing = { ...timing, total: seconds() };
+  reply.end = ["stop", "length"].includes(finish) ? finish : "failed";
 }
 
-export function drawTurns() {
-  $("turns").replaceChildren(...turns.map((turn) => {
-    const [current, options] = [turn.scene === signature(), turn.replies[0]?.settings.merge3d];
-    const comparable = current && turn.replies.length === 1 && Math.min(options.retention, options.encoder_retention) < 1;
-    return element("li", {},
-      element("strong", {}, turn.question),
-      element("div", { className: "answers" }, ...turn.replies.map(drawReply)),
-      turn.scene && !current && element("small", {}, "Asked before the scene changed."),
-      comparable && element("button", { className: "quiet", disabled: !!running, onclick: guarded(() => compare(turn)) }, "Compare with uncompressed"));
-  }));
-  $("turns").scrollTop = $("turns").scrollHeight;
-  [$("ask").disabled, $("stop").disabled] = [!!running, !running];
+/** What was measured, and the boxes that the answer gives. With no poses, only one camera's share a plan. */
+async function placeOnPlan(turn, { text, seen, measurements = [] }) {
+  const isCurrent = () => turn.edition === state.scene.edition;
+  const found = findBoxes(text).filter(({ frame }) => frame in seen);
+  let boxes = measurements.flatMap(({ objects }) => objects).map(({ label, bbox_3d }) => ({ name: label, box: bbox_3d }));
+  if (state.scene.metres) {
+    const locate = async ({ name, frame, target }) => {
+      const json = { frame: seen[frame], ...target };
+      const { point, bbox_3d } = await read(`v1/scenes/${state.scene.id}/locate`, { json });
+      return { name, box: bbox_3d ?? [...point, 0.1, 0.1, 0.1, 0, 0, 0] };
+    };
+    const placed = await Promise.allSettled(found.map(locate));
+    boxes.push(...placed.flatMap(({ value }) => value ?? []));
+  } else {
+    const inOneCamera = found.filter(({ frame }) => frame === found[0].frame);
+    boxes = inOneCamera.map(({ name, target }) => ({ name, box: target.bbox_3d }));
+  }
+  if (isCurrent()) update({ boxes: boxes.filter(({ box }) => box) });
 }

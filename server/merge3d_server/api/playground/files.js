@@ -18,10 +18,23 @@ export const chosen = (files) => [...files].map((file) => [file.webkitRelativePa
 /** Each folder is one upload, and so is each video, zip or bag. The other files are one together. */
 export function uploads(entries) {
   const groups = new Map();
-  for (const [path, file] of entries) {
+  const taken = new Set();
+  for (const [given, file] of entries) {
+    let path = given; // two photos from different places may share a name
+    for (let copy = 2; taken.has(path); copy++) path = given.replace(/(\.[^./]*)?$/, ` (${copy})$1`);
+    taken.add(path);
     const key = path.includes("/") ? path.split("/")[0] : WHOLE.test(path) ? `/${path}` : "/";
     if (!groups.has(key)) groups.set(key, []);
     groups.get(key).push([path, file]);
   }
   return [...groups.values()];
+}
+
+/** A browser reports a file that it cannot read as it does a lost connection. This tells them apart. */
+export async function checkReadable(files) {
+  for (const [path, file] of files) {
+    await file.slice(0, 1).arrayBuffer().catch(() => {
+      throw new Error(`${path} cannot be read: it has been moved, changed or deleted. Choose it again.`);
+    });
+  }
 }

@@ -1,6 +1,8 @@
+// Small helpers for the document.
 export const $ = (id) => document.getElementById(id);
 export const colour = (index, alpha = 1) => `hsl(${(index * 137.508) % 360} 85% 50% / ${alpha})`;
 export const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
+export const random = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
 
 /** Children that are strings stay text. */
 export function element(tag, properties = {}, ...children) {
@@ -9,16 +11,21 @@ export function element(tag, properties = {}, ...children) {
   return made;
 }
 
-/** An event handler that shows its failure in words. */
+export function showError(error) {
+  if (error.name === "AbortError") return;
+  $("error").firstChild.textContent = error.message;
+  $("error").hidden = false;
+}
+
+/** A handler of something that the user did. It shows its failure, and takes a double click as one. */
 export const guarded = (action) => async (event) => {
   if (event?.type === "submit" || event?.type === "drop") event.preventDefault();
+  if (event?.type === "click" && event.detail > 1) return;
   $("error").hidden = true;
   try {
     await action(event);
   } catch (error) {
-    if (error.name === "AbortError") return;
-    $("error").firstChild.textContent = error.message;
-    $("error").hidden = false;
+    showError(error);
   }
 };
 
@@ -27,7 +34,8 @@ export function latest() {
   let controller;
   return () => {
     controller?.abort();
-    return (controller = new AbortController()).signal;
+    controller = new AbortController();
+    return controller.signal;
   };
 }
 

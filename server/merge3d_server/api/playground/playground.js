@@ -1,132 +1,159 @@
+// The scene's card, and the connection to the server. The other parts of the page are imported.
 import { read } from "./api.js";
+import { stop } from "./conversation.js";
 import { chosen, dropped, uploads } from "./files.js";
-import { ask, drawTurns, restoreTurns, stop } from "./conversation.js";
-import { drawFrames } from "./frames.js";
-import { recall, remember } from "./memory.js";
-import { $, counted, element, guarded, latest } from "./page.js";
-import { resetPlan, showFrame, showKeyframes } from "./plan.js";
-import * as store from "./scene.js";
-import { showMerge } from "./tokens.js";
+import { $, counted, element, guarded, showError } from "./page.js";
+import * as scenes from "./scene.js";
+import { on, state, update } from "./state.js";
+import "./plan.js";
+import "./search.js";
+import "./tokens.js";
+import "./turns.js";
 
-const METHODS = {
-  "merge3d-tuned": "Tuned on your frames",
-  "merge3d-plus": "Blend similar tokens",
-  merge3d: "As in the Merge3D paper",
-  "visionzip-2d": "Baseline: by 2D attention",
-  "visionzip-3d": "Baseline: by 3D attention",
-  randomzip: "Baseline: at random",
-};
-const FIELDS = ["question", "retention", "method", "effort", "keyframes", "length", "temperature", "labels"];
-const LISTED_SKIPS = 6;
-const { scene } = store;
-const nextSignal = latest();
-let changes = 0; // of the scene, that have yet to finish
-let connected = false;
+const LISTED_NOTES = 6;
+const WATCH_MS = 1000; // between looks at an index that is being made
+const QUIET_LOOKS = 3; // a saved scene, which others can change, is looked at that much less often
 
-const options = () => ({
-  retention: $("retention").value / 100,
-  encoder_retention: Number($("effort").value),
-  ...($("method").value && { method: $("method").value }),
-  ...($("keyframes").value && { keyframes: Number($("keyframes").value) }),
-});
-const valueOf = (id) => ($(id).type === "checkbox" ? "checked" : "value");
-
-async function showScene() {
-  const signal = nextSignal();
-  $("empty").hidden = !!scene.id;
-  $("save").hidden = !scene.id || !!scene.name;
-  $("saved").value = scene.name ? scene.id : "";
-  $("scene").textContent = scene.id ? `${scene.name ? `${scene.name}: ` : ""}${counted(scene.frames.length, "frame")}` : "";
-  $("reason").textContent = scene.reason ? `No metres: ${scene.reason}.` : "";
-  drawTurns();
-  const described = scene.id && (await store.withScene((id) => read(`v1/scenes/${id}?${new URLSearchParams(options())}`, { signal })));
-  const keyframes = described ? described.keyframes.map(({ index }) => index) : [];
-  if (keyframes.length < scene.frames.length) $("scene").append(`, of which the model sees ${keyframes.length}${described.focus ? `, and ${described.focus} that each question chooses` : ""}`);
-  drawFrames(keyframes, (index) => changes || change("Removing…", () => store.remove(index)));
-  showKeyframes(keyframes);
-  await Promise.all([showMerge(scene.id && options()), $("viewer").hidden && scene.id && showFrame(keyframes[0])]);
-}
-
-/** Whatever becomes of a change, the page then shows the scene as it is. */
-async function change(status, action) {
-  $("scene").textContent = status;
-  changes++;
-  try {
-    await action();
-  } finally {
-    resetPlan();
-    if (!--changes) await showScene();
+function summary({ scene: { name, frames }, overview: { keyframes, focus } }) {
+  if (!frames.length) return "";
+  let text = `${name ? `${name}: ` : ""}${counted(frames.length, "frame")}`;
+  if (keyframes.length && keyframes.length < frames.length) {
+    text += `, of which the model sees ${keyframes.length}`;
+    if (focus) text += `, and ${focus} that each question chooses`;
   }
+  return text;
 }
+
+on(["scene", "overview", "status", "pending"], ({ scene, status, pending }) => {
+  $("scene").textContent = status || summary(state);
+  $("empty").hidden = Boolean(scene.id);
+  $("save").hidden = !scene.id || Boolean(scene.name);
+  $("export").hidden = !scene.id;
+  $("delete").hidden = !scene.name;
+  $("reason").textContent = scene.reason ? `No metres: ${scene.reason}.` : "";
+  const waiting = pending.flatMap(({ files }) => files).length;
+  $("waiting").hidden = !waiting || status !== null;
+  $("waiting").firstChild.textContent = `Not uploaded yet: ${counted(waiting, "file")}.`;
+});
+
+function drawSaved({ saved, scene }) {
+  $("saved").replaceChildren(new Option("Open a saved scene…", ""), ...saved.map(({ id, name }) => new Option(name, id)));
+  $("saved").value = scene.name ? scene.id : "";
+}
+on(["saved", "scene"], drawSaved);
+
+on(["notes"], ({ notes }) => {
+  const lines = notes.slice(0, LISTED_NOTES);
+  if (notes.length > lines.length) lines.push(`and ${notes.length - lines.length} more`);
+  $("skipped").replaceChildren(...lines.map((line) => element("li", {}, line)));
+});
+
+on(["undo"], ({ undo }) => {
+  $("removed").hidden = !undo;
+  $("removed").firstChild.textContent = undo ? `A frame is gone: ${undo.source}.` : "";
+});
+
+on(["progress"], ({ progress }) => {
+  $("indexing").hidden = !progress;
+  if (!progress) return;
+  $("indexing").firstChild.textContent = `Indexing for search: ${progress.done} of ${progress.total} pictures`;
+  Object.assign($("indexing").lastChild, { max: progress.total, value: progress.done });
+});
 
 function add(entries) {
-  const skipped = [];
-  $("skipped").replaceChildren();
-  const skip = (note) => {
-    const more = skipped.push(note[0].toUpperCase() + note.slice(1)) - LISTED_SKIPS;
-    const lines = [...skipped.slice(0, LISTED_SKIPS), ...(more > 0 ? [`and ${more} more`] : [])];
-    $("skipped").replaceChildren(...lines.map((line) => element("li", {}, line)));
-  };
-  return change("Uploading…", () => store.add(entries.then(uploads), skip));
+  const { name } = state.scene;
+  const question = `Add ${counted(entries.length, "file")} to the saved scene “${name}”, for everyone? To look at them alone, cancel and press “New scene”.`;
+  if (!entries.length || (name && !confirm(question))) return;
+  return scenes.add(uploads(entries));
 }
 
-async function listSaved() {
-  const saved = (await read("v1/scenes")).data.map(({ id, name }) => new Option(name, id));
-  $("saved").replaceChildren(new Option("Open a saved scene…", ""), ...saved);
-  $("saved").value = scene.name ? scene.id : "";
+/** Whether the work on the page may go. The user is asked if there is any. */
+function mayLeave() {
+  const { scene, pending, turns } = state;
+  const losses = [(scene.steps.length || pending.length) && "the frames that are not saved", turns.length && "the conversation"];
+  const lost = losses.filter(Boolean).join(" and ");
+  if (lost && !confirm(`This discards ${lost}. Go on?`)) return false;
+  stop();
+  return true;
 }
 
-async function switchTo(action) {
-  $("skipped").replaceChildren();
-  await change("Opening…", async () => {
-    await action();
-    await restoreTurns();
-  });
+function takeFiles(input) {
+  const entries = chosen(input.files);
+  input.value = ""; // so that the same files can be chosen again
+  return entries;
+}
+
+async function importZip(entries) {
+  if (!entries.length || !mayLeave()) return;
+  const name = entries[0][0].replace(/\.zip$/i, "");
+  $("name").value = name; // it stays there to be changed, if it is taken
+  await scenes.clear();
+  await scenes.add(uploads(entries));
+  await scenes.save(name);
+}
+
+async function exportZip() {
+  const href = URL.createObjectURL(await scenes.exported());
+  element("a", { href, download: `${state.scene.name ?? "scene"}.zip` }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
 async function connect() {
   $("model").textContent = (await read("v1/models")).data[0].id;
-  await listSaved();
-  if (connected) return showScene();
-  connected = true;
-  const { methods } = await read("v1/limits");
-  $("method").replaceChildren(...methods.map((name) => new Option(`${METHODS[name]} (${name})`, name)));
-  for (const [id, value] of Object.entries((await recall("settings")) ?? {})) $(id)[valueOf(id)] = value;
-  $("retention").oninput();
-  await restoreTurns(await recall("turns"));
-  const kept = await recall("scene");
-  if (kept && !scene.id && !changes) await change("Opening…", () => store.restore(kept));
+  update({ limits: await read("v1/limits") });
+  await scenes.listSaved();
+  await scenes.retry();
 }
 
-for (const id of ["files", "folder"]) {
-  $(id).onchange = guarded(() => {
-    const entries = chosen($(id).files);
-    $(id).value = ""; // so that the same files can be chosen again
-    return add(Promise.resolve(entries));
-  });
+/** Nobody has asked for this, so a server that is away is no error. A scene that has gone is. */
+async function look() {
+  if (document.hidden || state.status !== null) return;
+  const { name } = state.scene;
+  try {
+    if (!state.limits) return await connect();
+    await scenes.refresh();
+    await scenes.listSaved();
+  } catch (error) {
+    if (name && !state.scene.name) showError(error);
+  }
 }
+
+async function watch() {
+  for (let tick = 1; ; tick++) {
+    await new Promise((resolve) => setTimeout(resolve, WATCH_MS));
+    if (state.progress || (state.scene.name && tick % QUIET_LOOKS === 0)) await look();
+  }
+}
+
+for (const id of ["files", "folder"]) $(id).onchange = guarded(() => add(takeFiles($(id))));
 document.ondragover = (event) => event.preventDefault();
-document.ondrop = guarded((event) => add(dropped(event.dataTransfer)));
-$("clear").onclick = guarded(() => switchTo(store.clear));
-$("saved").onchange = guarded(({ target: { value, selectedOptions: [{ text }] } }) => value && switchTo(() => store.open(value, text)));
-$("save").onsubmit = guarded(() => change("Saving…", () => store.save($("name").value).then(listSaved)));
-for (const id of ["retention", "method", "effort", "keyframes", "all"]) $(id).onchange = guarded(showScene);
-$("retention").oninput = () => { $("percent").textContent = $("retention").ariaValueText = `${$("retention").value}%`; };
-$("form").oninput = () => remember("settings", Object.fromEntries(FIELDS.map((id) => [id, $(id)[valueOf(id)]])));
-$("form").onsubmit = guarded(() => ask($("question").value, {
-  merge3d: { ...options(), frame_labels: $("labels").checked },
-  max_tokens: Number($("length").value),
-  temperature: Number($("temperature").value),
-}));
-$("form").addEventListener("invalid", () => { $("form").querySelector("details").open = true; }, true);
-$("ask").onclick = (event) => { if (event.detail > 1) event.preventDefault(); }; // a double click asks once
-$("stop").onclick = stop;
-$("restart").onclick = guarded(() => restoreTurns());
+document.ondrop = guarded(async (event) => add(await dropped(event.dataTransfer)));
+$("import").onchange = guarded(() => importZip(takeFiles($("import"))));
+$("export").onclick = guarded(exportZip);
+$("retry").onclick = guarded(connect);
+$("discard").onclick = guarded(() => confirm("Discard the files that are not uploaded yet?") && scenes.discard());
+$("undo").onclick = guarded(scenes.undo);
+$("clear").onclick = guarded(() => mayLeave() && scenes.clear());
+$("save").onsubmit = guarded(() => scenes.save($("name").value));
+$("save").querySelector("button").onclick = (event) => { if (event.detail > 1) event.preventDefault(); };
+$("saved").onchange = guarded(async ({ target: { value } }) => {
+  try {
+    if (value && mayLeave()) await scenes.open(value);
+  } finally {
+    drawSaved(state);
+  }
+});
+$("delete").onclick = guarded(() => {
+  const { name, edition } = state.scene;
+  return confirm(`Delete the saved scene “${name}”, for everyone? This cannot be undone.`) && scenes.deleteSaved(edition);
+});
 $("error").lastChild.onclick = () => { $("error").hidden = true; };
 $("key").value = sessionStorage.apiKey ?? "";
 $("key").onchange = guarded(() => {
   sessionStorage.apiKey = $("key").value.trim();
   return connect();
 });
-$("retention").oninput();
-guarded(connect)();
+addEventListener("focus", look);
+document.addEventListener("visibilitychange", look);
+connect().catch(showError);
+watch();

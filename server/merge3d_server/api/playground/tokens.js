@@ -2,6 +2,8 @@
 import { call, read } from "./api.js";
 import { $, arrow, colour, counted, latest } from "./page.js";
 import { withScene } from "./scene.js";
+import { sceneOptions } from "./settings.js";
+import { on } from "./state.js";
 
 const SCALE = 2; // canvas pixels per pixel of the server's picture
 const GAP = 10; // between frames
@@ -11,9 +13,12 @@ const nextSignal = latest();
 let shown = null; // the merge, its picture, and where each token lies
 let token = -1;
 
-export async function showMerge(options) {
+// The overview is asked for anew whenever the scene or an option has changed.
+on(["overview"], async ({ overview }) => {
   const signal = nextSignal();
-  if (($("tokens").hidden = !options)) return;
+  const options = sceneOptions();
+  $("tokens").hidden = !overview.keyframes.length || Boolean(overview.isStandIn);
+  if ($("tokens").hidden) return;
   canvas.classList.add("stale");
   $("counts").textContent = "waiting for the server…";
   try {
@@ -30,7 +35,7 @@ export async function showMerge(options) {
   $("counts").textContent = `${shown.assignment.length} → ${shown.kept.length} visual tokens`;
   canvas.classList.remove("stale");
   follow(-1);
-}
+});
 
 function laidOut(merge, picture) {
   const across = merge.picture_columns;
