@@ -18,9 +18,11 @@ BATCH = 64  # frames whose facts are in memory at once
 def export(archive: Archive) -> Iterator[bytes]:
     """Every file is checked first, so that damage is an error and not a zip that ends early."""
     count = archive.header().frames
-    for frame in _frames(archive, count):
-        frame.picture()
-        frame.depth()
+    for start in range(0, count, BATCH):
+        with archive.transaction():  # opening the file takes longer than reading a frame
+            for frame in archive.unchecked_frames(range(count)[start : start + BATCH]).values():
+                frame.picture()
+                frame.depth()
     return _pieces(archive, count)
 
 
@@ -28,7 +30,8 @@ def _pieces(archive: Archive, count: int) -> Iterator[bytes]:
     outlet, cameras, listed = _Outlet(), [], {}
     with zipfile.ZipFile(outlet, "w") as packed:
         for index, frame in enumerate(_frames(archive, count)):
-            picture, depth = frame.picture(), frame.depth()
+            with archive.transaction():
+                picture, depth = frame.picture(), frame.depth()
             name = f"{index:05}{_picture_suffix(picture)}"
             packed.writestr(f"frames/{name}", picture)
             if depth:

@@ -2,8 +2,11 @@
 
 import json
 import math
+import os
 import re
+import shutil
 import sys
+from pathlib import Path
 
 import openai
 import pytest
@@ -108,3 +111,21 @@ def test_without_metres_nothing_is_measured(tiny):
     assert_error(tiny.http.get(f"{route}/distance?from=a&to=b"), 422, "no metres")
     assert_error(tiny.http.get(f"{route}/distance?from=a"), 400, "to")
     assert_error(tiny.http.get(f"{route}/objects?query=+"), 400, "empty")
+
+
+def test_the_tutorial(smol, scene, folder, tmp_path, monkeypatch):
+    """On the frames of this file's scene, which the server has encoded already."""
+    shutil.copytree(folder, tmp_path / "my-room")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{Path(MERGE3D).parent}:{os.environ['PATH']}")
+    monkeypatch.setenv("PYTHONPATH", str(EXAMPLES.parent))
+    page, said = (EXAMPLES.parent / "docs/tutorial.md").read_text(), ""
+    for language, source in re.findall(r"```(sh|python)\n(.*?)```", page, re.DOTALL):
+        program = ["sh", "-e"] if language == "sh" else [sys.executable]
+        code, out, err = run(smol, *program, "-c", source)
+        assert code == 0, err
+        said += out
+    Client(smol.url).delete("home")
+    assert "It has metres." in said and "red" in said.lower() and (tmp_path / "home.zip").exists()
+    assert float(re.search(r"([\d.]+) m from the sofa", said)[1]) == pytest.approx(GAP, abs=0.1)
+    assert 1.5 < float(re.search(r"^distance ([\d.]+)", said, re.MULTILINE)[1]) < 3.5

@@ -2,6 +2,7 @@
 import { column, dot, fromAbove, quantile } from "./geometry.js";
 
 const MOST_PIXELS = 2048; // along a side
+const RADII = [3, 1]; // of a point, in pixels. The large ones fill the gaps where points are far apart
 const STRAYS = 0.002; // of the points, what may lie off each edge
 const ABOVE_CAMERAS = 0.5; // metres. Points are left out if they are that far above the cameras,
 const ABOVE_FLOOR = 1.9; // and also that far above the floor
@@ -22,9 +23,11 @@ export function groundPicture({ points, colours, spacing }, { up, frames }) {
   const cell = Math.max(spacing / 2, (right - left) / MOST_PIXELS, (top - bottom) / MOST_PIXELS);
   const image = new OffscreenCanvas(Math.ceil((right - left) / cell) + 1, Math.ceil((top - bottom) / cell) + 1);
   const pen = image.getContext("2d");
-  places.forEach(([x, y], order) => {
-    pen.fillStyle = `rgb(${colours[lowestFirst[order]]})`;
-    pen.fillRect(Math.round((x - left) / cell) - 1, Math.round((top - y) / cell) - 1, 3, 3);
-  });
+  for (const radius of RADII) {
+    places.forEach(([x, y], order) => {
+      pen.fillStyle = `rgb(${colours[lowestFirst[order]]})`;
+      pen.fillRect(Math.round((x - left) / cell) - radius, Math.round((top - y) / cell) - radius, 2 * radius + 1, 2 * radius + 1);
+    });
+  }
   return { image, left, top, cell, corners: [[left, top], [right, bottom]] };
 }

@@ -46,7 +46,7 @@ function drawReply(reply, isCurrent) {
   const measured = (reply.measurements ?? []).map(({ text }) => element("div", { className: "measured" }, `Measured: ${text}`));
   const chosen = isCurrent ? reply.chosen ?? [] : [];
   const pictures = element("ol", { className: "pictures", ariaLabel: "Chosen for this turn" }, ...chosen.map((index) => pictureOf(index)));
-  const caption = chosen.length > 0 && element("small", {}, "The conversation chose these frames:");
+  const caption = chosen.length > 0 && element("small", {}, "Frames chosen for this conversation:");
   return element("div", { className: "reply" }, answer, ending, ...measured, caption, pictures, summary);
 }
 
