@@ -33,7 +33,6 @@ FRAMES, CLIENTS, CLIENT_FRAMES, ANSWER = 16, 8, 6, 128
 EXACT, FAST = "Merge3D", "Merge3D, fast"
 OPTIONS: dict[str, dict[str, Any]] = {
     EXACT: {"retention": 1},
-    "Merge3D, encoder_retention 0.375": {"encoder_retention": 0.375},
     "Merge3D, recommended": {
         "retention": 0.5,
         "encoder_retention": 0.375,

@@ -33,6 +33,8 @@ from merge3d_server.settings import Settings
 
 DRAIN_SECONDS = 120
 PREFIX_UNIT = 16  # tokens. A recurrent model's blocks hold hundreds
+# Or cuDNN's convolutions and Triton's attention would round float32 to TF32's ten bits.
+WHOLE_FLOAT32 = {"NVIDIA_TF32_OVERRIDE": "0", "TRITON_F32_DEFAULT": "ieee"}
 _SETTINGS = [name for name in Settings.model_fields if name != "defaults"]
 _DEFAULT_OPTIONS = [name for name in Options.model_fields if name != "show"]
 
@@ -161,6 +163,8 @@ def _complete(args: Namespace) -> None:
         tune_for_cpu(args, kv_values_per_token(config) * value_bytes(args))
     else:
         allocator.keep_freed_memory()  # a GPU waits for the host, so here too
+        for name, value in WHOLE_FLOAT32.items() if value_bytes(args) == 4 else ():
+            os.environ.setdefault(name, value)
     share_memory(args, on_cpu)
 
 

@@ -19,7 +19,6 @@ _TWO_RANKS_ON_A_CPU = {
     "OMP_NUM_THREADS": "1",
     "TORCHDYNAMO_DISABLE": "1",
 }
-_WHOLE_FLOAT32 = {"NVIDIA_TF32_OVERRIDE": "0", "TRITON_F32_DEFAULT": "ieee"}  # a GPU would round
 _NGRAM = json.dumps({"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1})
 # Flags, and what a CPU needs beside them. On a GPU every mode but the first has CUDA graphs.
 MODES: dict[str, tuple[list[object], dict[str, str]]] = {
@@ -40,5 +39,5 @@ def engine(model: object, mode: str, dtype: str = "float32", *more: str) -> Serv
     flags, on_a_cpu = MODES[mode]
     flags = [*flags, *more, "--dtype", dtype, "--max-frames", 4, "--max-model-len", 1024]
     flags += ["--max-num-batched-tokens", 97, "--max-num-seqs", 8, "--index-model", "none"]
-    env = _WHOLE_FLOAT32 if torch.cuda.is_available() else on_a_cpu
+    env = {} if torch.cuda.is_available() else on_a_cpu
     return Server([MERGE3D, "serve", model, *flags], env, timeout=1800)

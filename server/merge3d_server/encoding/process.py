@@ -48,7 +48,6 @@ def main(link: socket.socket, loans: socket.socket) -> None:
     torch.set_num_threads(min(setup.threads, torch.get_num_threads()))
     if on_gpu := setup.device.type == "cuda":
         torch.cuda.set_device(setup.device)
-        torch.backends.cudnn.allow_tf32 = False  # float32 is chosen for its exactness
     weights = Weights(read_checkpoint(setup.model, **setup.hub), setup.device, setup.dtype)
     backbone = Backbone(family_of(setup.config), setup.config, weights, **setup.parts)
     backbone.batch = setup.batch
