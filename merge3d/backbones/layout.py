@@ -30,6 +30,7 @@ class Layout(ABC):
     miscopies = False  # whether its model garbles a number that the prompt has given it
     around: tuple[list[str], list[str]] = [], []  # tokens that the chat template leaves out
     joint = False  # whether each token depends on all of a scene's frames
+    box = "bbox_2d"  # what the model answers with when asked where something is
     box_angles = "ZXY"  # in SciPy's notation, the axes that the angles of its `bbox_3d` turn about
     crops = False  # whether `fit` has an effect
     video_id: int | None = None  # the token of a video, if it has a way of its own to pack one

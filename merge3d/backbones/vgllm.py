@@ -40,7 +40,7 @@ def vggt_parts(config: PreTrainedConfig) -> Parts:
 
 
 class VGLLMLayout(Layout):
-    cell, largest = 2 * PATCH, (SIDE, SIDE)
+    cell, largest, box = 2 * PATCH, (SIDE, SIDE), "bbox_3d"
     joint = crops = True
 
     def __init__(self, config: PreTrainedConfig, frame_tokens: int = FRAME_TOKENS) -> None:

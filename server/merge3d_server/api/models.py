@@ -20,6 +20,7 @@ class Offer(Limits):
     setup: str = Field(description="Changes with any setting that could change an answer.")
     index_model: str | None = Field(description="None if the server cannot search.")
     detector_model: str | None = Field(description="None if it cannot find objects.")
+    box: str = Field(description="How the model says where something is: bbox_2d or bbox_3d.")
     box_angles: str = Field(description="Of the model's bbox_3d: ZXY, or xyz in half turns.")
 
 
@@ -40,4 +41,5 @@ async def limits(app: App) -> Offer:
     }
     tuned = [TUNED] if app.settings.merger else []
     methods = list[str](dict.fromkeys([app.settings.defaults.method, *tuned, *METHODS]))
+    values["box"] = app.layout.box
     return Offer(**values, methods=methods, box_angles=app.layout.box_angles, setup=app.setup)
