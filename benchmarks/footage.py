@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from merge3d.media.files import scene_files
-from tests.support.samples import CAMERA, CLIP_FRAMES, encode, video
+from tests.support.samples import CAMERA, encode, video
 
 SMALL = 640, 480
 
@@ -20,7 +20,9 @@ class Footage:
         self._seeds = count()
 
     def files(self, kind: str, frames: int, take: int = 0, pixels: float = 1) -> list[bytes]:
-        """640x480 PNGs or small JPEGs, 12-megapixel JPEGs, or one 10-second video of 640x480.
+        """640x480 PNGs or small JPEGs, 12-megapixel JPEGs, or one video of 640x480.
+
+        The video lasts half a second for each of the `frames`, which is how Qwen3-VL samples one.
 
         Each `take` starts elsewhere. The frames have that share of those `pixels`.
         """
@@ -33,7 +35,8 @@ class Footage:
                 return list(pool.map(self._photo, paths))
             images = list(pool.map(self._unseen, paths, [(width, height)] * frames))
             if kind == "video":
-                clip = [images[index * frames // CLIP_FRAMES] for index in range(CLIP_FRAMES)]
+                length = -(-25 * frames // 2)
+                clip = [images[index * frames // length] for index in range(length)]
                 return [video(clip, preset="veryfast", g="50")]
             form: Any = (
                 {"format": "JPEG", "quality": 90} if kind != "PNG" else {"compress_level": 3}

@@ -114,13 +114,14 @@ def main() -> None:
     parser.add_argument("--size", choices=[*SIZES, "empty"], default="2B")
     parser.add_argument("--frames", type=int, default=16)
     parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--pixels", type=float, default=1, help="a share of the usual ones")
     parser.add_argument("--stride", type=int, default=3)
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=["PNG"])
     args = parser.parse_args()
     footage, takes = Footage(args.folder, args.stride), count()
 
     def files(kind: str, frames: int, pixels: float) -> list[bytes]:
-        return footage.files(kind, frames, next(takes), pixels)
+        return footage.files(kind, frames, next(takes), pixels * args.pixels)
 
     kinds: dict[str, Files] = {kind: partial(files, kind) for kind in args.kinds}
     with tempfile.TemporaryDirectory() as folder:

@@ -1,4 +1,4 @@
-"""`make demo`: start a server, store a rendered walk, ask about a detail and a distance, and stop."""
+"""`make demo`: start a server, store a rendered walk, ask a colour and a distance, and stop."""
 
 import os
 import shlex

@@ -71,6 +71,10 @@ class Layout(ABC):
         if options.video == "native" and self.video_id is None:
             raise InputError("video=native is for Qwen's models: this one sees separate frames")
 
+    def video_sample(self, frames: int, seconds: float, most: int) -> list[int] | None:
+        """The frames that its processor takes from a video, if it has a rule for that."""
+        return None
+
     def video_shape(self, size: Size, count: int) -> Shape:
         """Of each frame in a packed video of `count` frames."""
         raise NotImplementedError

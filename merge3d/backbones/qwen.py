@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -47,14 +48,22 @@ class QwenLayout(Layout):
         self._pixels = min(processor.size.shortest_edge, most * self.cell**2), most * self.cell**2
         rows = max(rows for rows in range(1, math.isqrt(most) + 1) if most % rows == 0)
         self.largest = rows * self.cell, most // rows * self.cell
-        self._video_size = self._processor(self._video_processor).size
+        self._video = self._processor(self._video_processor)
 
     def shape(self, size: Size) -> Shape:
         return self._capped(smart_resize(*_not_a_sliver(size), self.cell, *self._pixels))
 
+    def video_sample(self, frames: int, seconds: float, most: int) -> list[int] | None:
+        """Qwen3-VL's takes two a second. Qwen2.5-VL's takes all that it is given."""
+        rule = self._video
+        if not (rule.do_sample_frames and rule.fps):
+            return None
+        count = min(max(int(seconds * rule.fps + 1e-6), rule.min_frames), most)
+        return np.linspace(0, frames - 1, count).round().astype(int).tolist()
+
     def video_shape(self, size: Size, count: int) -> Shape:
         """The processor's limits are for all the frames together."""
-        least, most = self._video_size.shortest_edge, self._video_size.longest_edge
+        least, most = self._video.size.shortest_edge, self._video.size.longest_edge
         shape = smart_resize_video(count, *_not_a_sliver(size), 2, self.cell, least, most)
         return shape if math.prod(shape) <= self._pixels[1] else self.shape(size)
 
@@ -94,8 +103,8 @@ class Qwen25Layout(QwenLayout):
         return self.shape(size)[::-1]
 
     def video_shape(self, size: Size, count: int) -> Shape:
-        most = min(self._video_size.longest_edge, self._pixels[1])
-        least = min(self._video_size.shortest_edge, most)
+        most = min(self._video.size.longest_edge, self._pixels[1])
+        least = min(self._video.size.shortest_edge, most)
         return self._capped(smart_resize(*_not_a_sliver(size), self.cell, least, most))
 
     def write_clip(

@@ -1,6 +1,6 @@
 """Sent files and stored scenes to the scene that a model sees. Every interface uses this."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, chain, islice
@@ -74,8 +74,8 @@ class Loader:
     ) -> Loaded:
         """The overview, and with `find` the frames that the turns choose or that `show` names."""
         files = [file for medium in media if not isinstance(medium, Archive) for file in medium]
-        is_native = self._layout.video_id is not None and options.video != "frames"
-        packs = is_native and not options.frame_labels
+        packs = self._layout.video_id is not None and options.video != "frames"
+        packs = packs and not options.frame_labels
         reuse = not (packs and any(isinstance(medium, SentClip) for medium in media))
         open_files = partial(self._reader.open, files, cancelled, long=options.focus != 0)
         opened = open_files(reuse=reuse, packed=packs)
@@ -104,7 +104,7 @@ class Loader:
             ready, packed = self._read_whole(runs, packs, cancelled, head_start if is_all else None)
         else:
             if any(isinstance(file.media, list) for file in opened):
-                opened = open_files(reuse=False)
+                opened = open_files(reuse=False, packed=packs)
             stored = self._reader.read_stored(opened, all_shown, cancelled)
             frames = FrameSequence(_parts(media, stored), lengths)
             ready, packed = {}, {}
@@ -119,33 +119,11 @@ class Loader:
         ready |= self._reader.at_model_size(missing, cancelled)
         faults = [frame.no_metres for frame in missing.values() if frame.no_metres]
 
-        def told(index: int) -> float | None:
-            """The time that the model is told beside a separate frame."""
-            time = ready[index].time
-            if time is None or self._layout.video_id is None:
-                return None
-            is_video = any(index in span for span in videos)
-            if not (is_native if is_video else options.frame_labels):
-                return None
-            if is_video or abs(time) < DAY:
-                return time
-            start = frames.starts[frames.place_of(index)]
-            return time - (frames.get([start])[start].time or 0)
-
-        shown = Shown(options.frame_labels)
-        firsts = []  # of each marker of the overview, its first frame
-        for index in overview:
-            video = next((span for span in packed if index in span), None)
-            if not video:
-                shown.add_frame(ready[index], told(index))
-            elif index == video.start:
-                shown.add_video(packed[video])
-            else:
-                continue
-            firsts.append(index)
+        told = self._told_times(ready, frames, videos, options)
+        shown = Shown(ready, told, options.frame_labels)
+        firsts = shown.add(overview, packed)
         overview_frames = len(shown.frames)
-        for index in chain(*further):
-            shown.add_frame(ready[index], told(index))
+        shown.add(chain(*further), {})
         scene, focus_scene = self._scenes(shown.frames, overview_frames, options.fit)
         places = [frames.place_of(index) for index in firsts]
         return Loaded(
@@ -160,6 +138,27 @@ class Loader:
             parts=frames.parts,
             fault=faults[0] if faults else None,
         )
+
+    def _told_times(
+        self,
+        ready: dict[int, Frame],
+        frames: FrameSequence,
+        videos: Collection[range],
+        options: Options,
+    ) -> dict[int, float]:
+        """The seconds that the model is told beside separate frames."""
+        told = {}
+        for index, frame in ready.items():
+            if frame.time is None or self._layout.video_id is None:
+                continue
+            if any(index in video for video in videos):
+                if options.video != "frames":
+                    told[index] = frame.time
+            elif options.frame_labels:
+                start = frames.starts[frames.place_of(index)]
+                origin = frames.get([start])[start].time if abs(frame.time) >= DAY else 0
+                told[index] = frame.time - (origin or 0)
+        return told
 
     def _read_whole(
         self,

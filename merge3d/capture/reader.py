@@ -122,6 +122,8 @@ class Reader:
                 known = None
             content = file.picture
             media = known or self.decoder.open(content, name, file.moving, cancelled, long, turn)
+            if packed and isinstance(media, Video) and len(media) <= self.decoder.video_frames:
+                media.resample(self.layout.video_sample)
             opened.append(OpenFile(file, name, key, media))
             frames += len(media)
             check_frames(frames, most)

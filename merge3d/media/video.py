@@ -68,11 +68,17 @@ class Video:
         if count_if_long and shown:
             count = count_if_long(len(shown), span, self.pixels) or count
         self.seconds = span * len(shown) / max(1, len(shown) - 1)  # to the end of its last frame
+        self._shown_times = shown
         self._wanted = _sample(shown, count)
         self._start = min(self._wanted, default=0)
 
     def __len__(self) -> int:
         return len(self._wanted)
+
+    def resample(self, choose: Callable[[int, float, int], Sequence[int] | None]) -> None:
+        """`choose` takes its frames, its seconds and how many it gives now. It gives indices."""
+        if chosen := choose(len(self._shown_times), self.seconds, len(self)):
+            self._wanted = [self._shown_times[index] for index in chosen]
 
     def decode(self, make: Make[T], check: Callable[[], None]) -> list[T]:
         """The sampled frames. `check` runs before each packet, and raises to give up."""

@@ -127,15 +127,19 @@ def test_merged_it_equals_a_naive_forward(qwen):
             reference.check(server, items, 0.25, 0.01, **fault)
 
 
-def clip(count, size=(200, 120)):
-    return Video(video([picture(seed, size) for seed in range(count)]))
+def clip(count, size=(200, 120), step=25):
+    """`step` is in 25ths of a second."""
+    pictures = [picture(seed, size) for seed in range(count)]
+    return Video(video(pictures, times=range(0, count * step, step)), 25 / step)
 
 
 def test_a_video_is_packed_as_its_processor_does(qwen):
     server, reference = qwen
     for items in [clip(8), "?"], ["See", clip(7), " and ", FRAMES[0], clip(2), "?"]:
         reference.check(server, items)
-    reference.check(server, [clip(150, (64, 48)), "?"])  # sampled, and longer in time than wide
+    reference.check(
+        server, [clip(145, (64, 48), step=1), "?"]
+    )  # sampled, and longer in time than wide
     reference.check(server, [clip(7), QUESTION], 0.25)
 
 
@@ -154,7 +158,7 @@ def test_a_video_can_be_separate_frames_which_are_told_their_times(qwen):
     assert "seconds" not in separate + prompt(moving, video="frames", frame_labels=True)
     scene = part(f"scene:{store(server, content)['id']}")
     assert prompt(scene) == separate
-    assert "Frame-5: <0.2 seconds><|vision_start|>" in prompt(scene, frame_labels=True)
+    assert "Frame-5: <5.0 seconds><|vision_start|>" in prompt(scene, frame_labels=True)
     form = {"question": "?", "max_tokens": 1, "retention": 0.5, "encoder_retention": 0.375}
     asked = server.http.post("/v1/ask", data=form, files={"frames": content}).raise_for_status()
     assert int(asked.headers["X-Visual-Tokens-Before"]) == packed.count("video_pad")

@@ -19,7 +19,18 @@ from merge3d_server import register
 from merge3d_server.api.body import JsonBody
 from merge3d_server.prompting.urls import Urls
 from tests.support import twins
-from tests.support.calls import QUESTION, A, assert_error, post_chat, post_files, store, user
+from tests.support.calls import (
+    QUESTION,
+    A,
+    assert_error,
+    assert_same,
+    chat,
+    picture,
+    post_chat,
+    post_files,
+    store,
+    user,
+)
 from tests.support.hostile import CHAT, refusals
 from tests.support.samples import encode, part
 
@@ -251,3 +262,13 @@ def test_the_engine_holds_one_copy_of_a_scene():
 
 def test_an_error_names_the_file(tiny):
     assert_error(post_files(tiny, "/v1/scenes", [A, b"text"]), 400, "frame 2 of 2 (frame.png)")
+
+
+def test_a_refused_request_of_many_new_frames_starts_no_encoder(tiny):
+    frames = [encode(picture(7000 + seed, (518, 56))) for seed in range(6)]
+    before = tiny.metrics()["merge3d_frames_encoded_total"]
+    assert_error(post_chat(tiny, *frames, "?", body={"top_p": 7}), 400, "top_p")
+    assert tiny.metrics()["merge3d_frames_encoded_total"] == before
+    assert_error(post_chat(tiny, *frames, frames[0][:-99], "?"), 400, "frame 7")
+    new = [encode(picture(7010 + seed, (518, 56))) for seed in range(6)]
+    assert_same(chat(tiny, [user(*new)]), chat(tiny, [user(*new)], cold=True))

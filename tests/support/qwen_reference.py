@@ -20,15 +20,17 @@ from tests.support.samples import part
 
 
 class Video(NamedTuple):
-    """An MP4 at 25 frames a second, of which the server takes 32 at most."""
+    content: bytes  # an MP4
+    fps: float
 
-    content: bytes
-
-    def sampled(self):
+    def sampled(self, processor):
+        """By the processor's rule, or else 32 frames at most."""
         with av.open(io.BytesIO(self.content)) as container:
             frames = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
         taken = np.linspace(0, len(frames) - 1, min(32, len(frames))).astype(int).tolist()
-        metadata = VideoMetadata(total_num_frames=len(frames), fps=25, frames_indices=taken)
+        metadata = VideoMetadata(total_num_frames=len(frames), fps=self.fps, frames_indices=taken)
+        if processor.do_sample_frames:
+            metadata.frames_indices = taken = processor.sample_frames(metadata).tolist()
         return np.stack(frames)[taken], metadata
 
 
@@ -43,7 +45,11 @@ class Reference:
     @torch.inference_mode()
     def logprobs(self, items, answer, retention=1, deep=True, renumber=False):
         images = [Image.open(io.BytesIO(item)) for item in items if isinstance(item, bytes)]
-        videos = [item.sampled() for item in items if isinstance(item, Video)]
+        videos = [
+            item.sampled(self.processor.video_processor)
+            for item in items
+            if isinstance(item, Video)
+        ]
         kinds = {bytes: "image", Video: "video"}
         parts = [
             {"type": "text", "text": x} if isinstance(x, str) else {"type": kinds[type(x)]}

@@ -80,9 +80,8 @@ class PromptBuilder:
         if options.show and not asking:
             raise InputError("show needs a turn of the user's to put its frames in")
         questions = [turns[place].text for place in asking]
-        with closing(
-            EarlyStart(turns, options, engine, self._layout, self._renderer.encoders)
-        ) as early:
+        early = EarlyStart(turns, options, engine, self._layout, self._renderer.encoders)
+        with closing(early):
             head_start = early.begin if encode and not cold else None
             shown = await self._media.load(media, options, payloads, questions, head_start)
             facts = await self._measure(shown, questions, options)
@@ -91,12 +90,8 @@ class PromptBuilder:
             if newest and self._layout.miscopies and wants_only_the_measurement(questions[-1]):
                 engine.limit_to(right_answers(newest))
             turns = [with_facts(turn, measured.get(place, [])) for place, turn in enumerate(turns)]
-            by_turn = dict(zip(asking, shown.by_turn, strict=True))
-            messages, numbers = write_messages(turns, shown.by_medium, by_turn, shown.markers)
-            markers = [shown.markers[number] for number in numbers]
+            whole, order = await self._unmerged(turns, shown, engine)
             scenes = [_salted(scene) if cold else scene for scene in shown.scenes]
-            whole = self._expand(await engine.tokenize(messages), markers, scenes)
-            order = [frame for marker in markers for frame in marker.frames]
             jobs = list(zip(scenes, (options, exact(options)), strict=False))
 
             # K is known, so any K tokens give a prompt of the right length to check.
@@ -110,11 +105,21 @@ class PromptBuilder:
                 groups += [await self._encode(*job) for job in jobs[1:]]
                 prompt, segments = assemble(whole, groups, order, self._layout.joint)
                 engine.fill(prompt, segments)
-                if self._is_recurrent and not cold:
-                    overview = len(shown.scene.views)
-                    after = [frame < overview for frame in reversed(order)].index(True)
-                    await self._keep_state(prompt, segments[: len(segments) - after], engine)
+        if self._is_recurrent and encode and not cold:
+            in_overview = [frame < len(shown.scene.views) for frame in order]
+            later = in_overview[::-1].index(True)  # frames after it, each of which is a segment
+            await self._keep_state(prompt, segments[: len(segments) - later], engine)
         return ScenePrompt(prompt, shown, measured[asking[-1]] if measured else [])
+
+    async def _unmerged(
+        self, turns: list[Turn], shown: Loaded, engine: EngineRequest
+    ) -> tuple[Prompt, list[int]]:
+        """The prompt with every token, and the numbers of its frames in their order there."""
+        by_turn = dict(zip(asking_turns(turns), shown.by_turn, strict=True))
+        messages, numbers = write_messages(turns, shown.by_medium, by_turn, shown.markers)
+        markers = [shown.markers[number] for number in numbers]
+        whole = self._expand(await engine.tokenize(messages), markers, shown.scenes)
+        return whole, [frame for marker in markers for frame in marker.frames]
 
     async def _keep_state(
         self, prompt: Prompt, overview: list[Segment], engine: EngineRequest

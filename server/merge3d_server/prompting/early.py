@@ -45,8 +45,9 @@ class EarlyStart:
             self.started.close()
 
     async def _begin(self, frames: int) -> None:
-        media = sum(turn.parts.count(None) for turn in self._turns)
-        messages, _ = write_messages(self._turns, [0] * media, {}, [])
+        # A word stands for each medium, since a template may refuse a turn that is empty.
+        turns = [Turn(fields, [part or "frame" for part in parts]) for fields, parts in self._turns]
+        messages, _ = write_messages(turns, [], {}, [])
         most = frames * (self._layout.most_tokens + TOKENS_BESIDE_A_FRAME)
         if await self._engine.has_room(messages, most) and not self._closed:
             self.started = self._pool.head_start(frames, self._layout, self._options)
