@@ -340,6 +340,8 @@ def test_the_plan_shows_the_room_in_colour_and_a_search_shows_its_frames(page, t
 
     captures.native(tmp_path / "room", captures.views())
     page.set_input_files("#folder", tmp_path / "room")
+    expect(page.locator("#view")).to_be_visible()  # which takes half of the plan's width
+    until(page, lambda: page.locator("#plan").evaluate("c => c.width == c.clientWidth"))
     until(page, lambda: red_pixels() > 1000)
     sofa = red_pixels()
     press(page, "Zoom out")

@@ -174,6 +174,17 @@ def test_frames_that_came_early_are_neither_sent_nor_encoded_again(tiny_encoder,
     desk.assert_each_equals_its_lone_run()
 
 
+def test_early_frames_that_are_then_padded_otherwise_are_encoded_anew(desk):
+    send_early(desk, 0, [0, 1, 2], 4)
+    desk.queue.step()
+    layout, sizes = desk.backbone.layout, [(518, 56)] * 3 + [(518, 84)]
+    scene = layout.scene([layout.prepare(picture(*each)) for each in enumerate(sizes)])
+    desk.jobs.append(wire.Job(0, scene, OPTIONS))
+    desk.queue.add(desk.jobs[0], time.perf_counter())
+    desk.run()
+    assert list(desk.done) == [0]
+
+
 def test_early_frames_go_when_their_request_does(desk):
     send_early(desk, 7, [0, 1], 8)
     desk.queue.step()

@@ -99,6 +99,8 @@ class Queue:
         self._tasks.pop(job.number, None)
         begun = early.pending if early else None
         job = replace(job, scene=_with_pixels(job.scene, begun))
+        if begun and not set(begun.scene.digests) <= set(job.scene.digests):
+            early = begun = None  # a later frame has changed how VG-LLM pads them
         options, guided = job.options, self._encoder.needs_geometry(job.scene, job.options)
         key = job.scene.key, options.encoder_retention, guided, options.needs_3d_scores
         if key not in self._tasks:
