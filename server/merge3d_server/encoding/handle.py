@@ -43,7 +43,6 @@ class EncoderHandle:
         self.setup, self._report, self._died = setup, report, died
         self.ready = Future[wire.Ready]()
         self.jobs: dict[int, tuple[wire.Job | wire.IndexJob, Future[Any]]] = {}
-        self.coming: dict[int, int] = {}  # the frames of each job that has a head start
         self.seen = LRUCache[tuple[str, float], bool](REMEMBERED_FRAMES)
         self.cache_bytes = 0.0
         self._error: EncoderError | None = None

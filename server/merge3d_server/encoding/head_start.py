@@ -25,7 +25,6 @@ class HeadStart:
         self._held: list[Frame] = []
         self._sent: set[str] = set()
         self._lock, self._open = threading.Lock(), True
-        handle.coming[number] = frames
 
     def add(self, frame: Frame) -> None:
         """From any thread."""
@@ -41,7 +40,6 @@ class HeadStart:
         """The job's scene, without the pixels that the encoder has."""
         with self._lock:
             self._open = False
-            self.handle.coming.pop(self.number, None)
         frames = zip(scene.views, scene.digests, strict=True)
         views = tuple(torch.empty(0) if digest in self._sent else view for view, digest in frames)
         return replace(scene, views=views)
@@ -51,5 +49,4 @@ class HeadStart:
         with self._lock:
             if self._open:
                 self._open = False
-                del self.handle.coming[self.number]
                 self.handle.send(Cancel(self.number))

@@ -60,10 +60,14 @@ class Pool:
         self._merged.put(key, merged, merged.nbytes)
         return merged
 
-    def head_start(self, frames: int, layout: Layout, options: Options) -> HeadStart:
-        """For a scene of so many frames, which are all new."""
-        handle = min(self.handles, key=lambda each: (not each.ready.done(), _load(each)))
-        return HeadStart(next(self._numbers), handle, frames, layout, options)
+    def head_start(self, frames: int, layout: Layout, options: Options) -> HeadStart | None:
+        """For a scene of so many frames, which are all new.
+
+        There is none with several encoders: only its decoded frames say where a scene belongs.
+        """
+        if len(self.handles) > 1:
+            return None
+        return HeadStart(next(self._numbers), self.handles[0], frames, layout, options)
 
     def prepare(self, scene: Scene, options: Options) -> Future[Merged]:
         """Encode a scene that will probably be asked about, behind all other work."""
@@ -120,8 +124,7 @@ class Pool:
 
 
 def _load(handle: EncoderHandle) -> int:
-    coming = sum(list(handle.coming.values()))
-    return coming + sum(len(job.scene.views) for job, _ in handle.scene_jobs())
+    return sum(len(job.scene.views) for job, _ in handle.scene_jobs())
 
 
 def _frames(job: Job) -> list[tuple[str, float]]:
