@@ -1,4 +1,4 @@
-"""`make demo`: start a server, store a rendered walk, ask a colour and a distance, and stop."""
+"""`make demo`: start a server, store a rendered walk, ask two questions, and stop."""
 
 import os
 import shlex
@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory, TemporaryFile
 from examples.room import record, walk
 
 MERGE3D = Path(sys.executable).with_name("merge3d")
-QUESTIONS = "What color is the lamp shade?", "How far is the lamp from the sofa?"
+QUESTIONS = "What color is the lamp shade?", "What color is the door?"
 
 
 def listening(port: int) -> bool:
