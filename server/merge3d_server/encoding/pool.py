@@ -52,7 +52,7 @@ class Pool:
             self._abandon(scene)
             return merged
         if start and start.handle in self.handles:
-            future = self._submit(Job(start.number, start.remainder(scene), options), start.handle)
+            future = self._submit(Job(start.number, start.remainder(scene), options))
         else:
             future = self._submit(Job(next(self._numbers), scene, options))
         self._abandon(scene)  # only now, so that this job takes over a half-done encoding
@@ -93,8 +93,8 @@ class Pool:
         for handle in self.handles:
             handle.process.kill()
 
-    def _submit(self, job: Job, handle: EncoderHandle | None = None) -> Future[Merged]:
-        handle = handle or self._choose(job)
+    def _submit(self, job: Job) -> Future[Merged]:
+        handle = self._choose(job)
         handle.seen.update(dict.fromkeys(_frames(job), True))
         return handle.submit(job)
 
@@ -104,7 +104,8 @@ class Pool:
 
         def cost(handle: EncoderHandle) -> tuple[int, bool, int]:
             seen = sum(frame in handle.seen for frame in frames)
-            return -seen * (2 * seen >= len(frames)), not handle.ready.done(), _load(handle)
+            load = sum(len(other.scene.views) for other, _ in handle.scene_jobs())
+            return -seen * (2 * seen >= len(frames)), not handle.ready.done(), load
 
         return min(self.handles, key=cost)
 
@@ -121,10 +122,6 @@ class Pool:
             self.handles[slot] = EncoderHandle(dead.setup, self._report, self._restart, first=False)
         except OSError:  # no memory for a process
             self.close()
-
-
-def _load(handle: EncoderHandle) -> int:
-    return sum(len(job.scene.views) for job, _ in handle.scene_jobs())
 
 
 def _frames(job: Job) -> list[tuple[str, float]]:
